@@ -2,17 +2,31 @@
 
 import dataclasses
 import functools
+import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.arch import capability, default_arch, require_gpu
-from tirx_prof.codegen.callback import NvccCallback
+from tirx_prof.codegen.callback import NvccCallback, compile_with_lines
 from tirx_prof.codegen.compiler import Compilation
+from tirx_prof.codegen.cubin import kernel_code
 from tirx_prof.codegen.dumps import Dumps
 from tirx_prof.codegen.errors import CompileError, DeviceError, Error
+from tirx_prof.codegen.lines import (
+    Origin,
+    Tagged,
+    instruction_lines,
+    map_lines,
+    point_at_python,
+    tag_statements,
+)
 from tirx_prof.codegen.resources import Resources
+
+_built: "weakref.WeakValueDictionary[int, Artifact]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,6 +35,8 @@ class Artifact(Compilation):
 
     executable: Any
     functions: tuple[str, ...]
+    _tag: Callable[[], Tagged] | None = dataclasses.field(default=None, compare=False)
+    _own_flags: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
 
     def __call__(self, *arguments: Any) -> Any:
         """Launch on torch's current stream, or TVM's."""
@@ -53,11 +69,34 @@ class Artifact(Compilation):
         raise Error(f"choose a function with [name]; there are: {', '.join(self.functions)}")
 
     @functools.cached_property
+    def origins(self) -> dict[int, Origin]:
+        """The Python statement behind each line of `cuda`, by the number of that line."""
+        return map_lines(self.cuda, self._tag(), self.arch) if self._tag else {}
+
+    def cuda_lines(self, kernel: str) -> dict[int, int]:
+        """The line of `cuda` behind each of a kernel's instructions, by its offset."""
+        lined = self._lined
+        if kernel_code(lined.cubin)[kernel] != kernel_code(self.cubin)[kernel]:
+            raise CompileError(
+                "line information changes its instructions; build with lineinfo=True"
+            )
+        return instruction_lines(lined, kernel)
+
+    @functools.cached_property
+    def _lined(self) -> Compilation:
+        return point_at_python(compile_with_lines(self.cuda, self.arch, *self._own_flags), {})
+
+    @functools.cached_property
     def _only_function(self) -> Callable[..., Any]:
         return self[self.default_function]
 
     def __repr__(self) -> str:
         return f"<Artifact {', '.join(self.functions)} for {self.arch}>"
+
+
+def live_artifacts() -> list[Artifact]:
+    """Those that are still in use, the newest first."""
+    return list(_built.values())[::-1]
 
 
 def build_artifact(
@@ -67,11 +106,20 @@ def build_artifact(
     dumps: Dumps | None = None,
     flags: Sequence[str] = (),
     ptxas_flags: Sequence[str] = (),
+    lineinfo: bool = False,
+    tag: Callable[[], Tagged] | None = None,
 ) -> Artifact:
-    """Lower and compile a module through the callback."""
+    """Lower and compile a module through the callback. `tag` stands in for `tag_statements`."""
     arch = default_arch() if arch is None else arch
     capability(arch)
-    with NvccCallback(dumps=dumps, flags=flags, ptxas_flags=ptxas_flags) as callback:
+    tagged = tag or functools.partial(tag_statements, module)
+    with NvccCallback(
+        dumps=dumps,
+        flags=flags,
+        ptxas_flags=ptxas_flags,
+        lineinfo=lineinfo,
+        relocate=lambda lined: point_at_python(lined, map_lines(lined.cuda, tagged(), lined.arch)),
+    ) as callback:
         executable = tvm_compat.lower(module, arch)
     if len(callback.compilations) != 1:
         raise CompileError(
@@ -91,8 +139,11 @@ def build_artifact(
                 )
     fields = {f.name: getattr(compilation, f.name) for f in dataclasses.fields(compilation)}
     fields["resources"] = Resources(kernels)
-    return Artifact(
+    artifact = _built[next(_numbers)] = Artifact(
         **fields,
         executable=executable,
         functions=tuple(sorted(n for n, f in functions.items() if "global_symbol" in f.attrs)),
+        _tag=tagged,
+        _own_flags=(tuple(flags), tuple(ptxas_flags)),
     )
+    return artifact

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -10,9 +10,10 @@ import tvm_ffi
 
 from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.arch import default_arch, find_gpu
-from tirx_prof.codegen.compiler import Compilation, compile_cuda
+from tirx_prof.codegen.compiler import LINE_FLAG, Compilation, compile_cuda
+from tirx_prof.codegen.cubin import kernel_code
 from tirx_prof.codegen.dumps import Dumps
-from tirx_prof.codegen.errors import CompileWarning, Error
+from tirx_prof.codegen.errors import CompileError, CompileWarning, Error
 from tirx_prof.codegen.files import StrPath
 
 _COMPILE = "tvm_callback_cuda_compile"
@@ -25,7 +26,8 @@ class NvccCallback:
     """Within the block, TVM compiles CUDA through us; afterwards, through what it had before.
 
     `compilations` lists what was built. The architecture is that of TVM's target. A callback
-    inside another one uses the outer one's dumps unless it has its own.
+    inside another one uses the outer one's dumps unless it has its own, and its `lineinfo`.
+    `relocate` rewrites the line information of each build that has some.
     """
 
     _active: "NvccCallback | None" = None
@@ -39,7 +41,10 @@ class NvccCallback:
         dumps: Dumps | None = None,
         flags: Sequence[str] = (),
         ptxas_flags: Sequence[str] = (),
+        lineinfo: bool = False,
+        relocate: Callable[[Compilation], Compilation] | None = None,
     ) -> None:
+        self.lineinfo, self._relocate = lineinfo, relocate
         self.dumps = dumps or Dumps(source=dump_source, ptx=dump_ptx, sass=dump_sass)
         self.compilations: list[Compilation] = []
         self._flags, self._ptxas_flags = flags, ptxas_flags
@@ -64,6 +69,7 @@ class NvccCallback:
         self._postprocess = self._previous[_POSTPROCESS]
         if self._outer:
             self.dumps = self.dumps or self._outer.dumps
+            self.lineinfo |= self._outer.lineinfo
             if self._postprocess is not None and self._postprocess.same_as(self._outer._hook):
                 self._postprocess = self._outer._postprocess
         self._hook = tvm_ffi.convert(self._see_source)
@@ -109,6 +115,8 @@ class NvccCallback:
         arch, self._arch = self._arch or default_arch(), None
         try:
             result = compile_cuda(str(code), arch, flags=self._flags, ptxas_flags=self._ptxas_flags)
+            if self.lineinfo:
+                result = self._with_lines(result)
             self.dumps.write(result)
         except Error as error:
             self._error = error
@@ -117,3 +125,38 @@ class NvccCallback:
         for warning in result.resources.warnings:
             warnings.warn(warning, CompileWarning, stacklevel=2)
         return bytearray(result.cubin)
+
+    def _with_lines(self, plain: Compilation) -> Compilation:
+        lined = compile_with_lines(plain.cuda, plain.arch, self._flags, self._ptxas_flags)
+        lined = self._relocate(lined) if self._relocate else lined
+        if kernel_code(lined.cubin) != kernel_code(plain.cubin):
+            message = "line information changed this build's instructions; time it without"
+            warnings.warn(message, CompileWarning, stacklevel=2)
+        return lined
+
+
+def compile_with_lines(
+    source: str, arch: str, flags: Sequence[str], ptxas_flags: Sequence[str]
+) -> Compilation:
+    """`compile_cuda` with line information."""
+    return compile_cuda(
+        source, arch, flags=[*flags, LINE_FLAG], ptxas_flags=[*ptxas_flags, LINE_FLAG]
+    )
+
+
+def generate_cuda(module: tvm_compat.IRModule, arch: str) -> str:
+    """TVM's CUDA for a module, which is not compiled."""
+    sources: list[str] = []
+
+    def stop(code: str, _: Any) -> str:
+        sources.append(str(code))
+        raise CompileError("only the source was wanted")
+
+    with NvccCallback():  # takes our turn, and restores the hook
+        tvm_ffi.register_global_func(_POSTPROCESS, stop, override=True)
+        try:
+            tvm_compat.lower(module, arch)
+        except CompileError:
+            if not sources:
+                raise
+    return "".join(sources)

@@ -1,5 +1,6 @@
 """CUDA source to PTX to cubin. The cubin is assembled from the very PTX that is kept."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -11,12 +12,13 @@ from pathlib import Path
 
 from tirx_prof.codegen import cache, nvrtc
 from tirx_prof.codegen.arch import capability
-from tirx_prof.codegen.errors import CompileError, Error, ToolchainError
+from tirx_prof.codegen.cubin import run_disassembler
+from tirx_prof.codegen.errors import CompileError, Error
 from tirx_prof.codegen.files import write_text
 from tirx_prof.codegen.resources import Resources, parse_ptxas_log
-from tirx_prof.codegen.toolchain import Toolchain, find_disassembler, find_toolchain, run_tool
+from tirx_prof.codegen.toolchain import Toolchain, find_toolchain, run_tool
 
-_SOURCE, _PTX, _CUBIN, _LOG = "kernel.cu", "kernel.ptx", "kernel.cubin", "ptxas.log"
+SOURCE_NAME, _PTX, _CUBIN, _LOG = "kernel.cu", "kernel.ptx", "kernel.cubin", "ptxas.log"
 # Fast math and the register level are TVM's own, so numerics and speed match a plain tvm.compile.
 _FRONTEND_FLAGS = {
     "nvcc": ("-O3", "--use_fast_math", "--expt-relaxed-constexpr", "--expt-extended-lambda"),
@@ -25,6 +27,7 @@ _FRONTEND_FLAGS = {
 _PTXAS_FLAGS = ("-v", "--register-usage-level=10")
 _NVCC_ENVIRONMENT = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 _MOST_ERRORS_SHOWN = 5
+LINE_FLAG = "-lineinfo"  # of nvcc, NVRTC and ptxas alike
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,12 +48,7 @@ class Compilation:
     @functools.cached_property
     def sass(self) -> str:
         """The disassembly of `cubin`."""
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, _CUBIN).write_bytes(self.cubin)
-            succeeded, text = run_tool([find_disassembler(), "-c", _CUBIN], Path(folder))
-        if not succeeded:
-            raise ToolchainError(f"nvdisasm failed: {text.strip()}")
-        return text
+        return run_disassembler(self.cubin)
 
     def report(self) -> str:
         """Compiler, flags and resources, for people."""
@@ -104,6 +102,12 @@ def compile_cuda(
     )
 
 
+def reassemble(compilation: Compilation, ptx: str) -> Compilation:
+    """A compilation with PTX that differs only in its line information."""
+    cubin = _assemble(ptx, find_toolchain(), compilation.ptxas_flags)[_CUBIN]
+    return dataclasses.replace(compilation, ptx=ptx, cubin=cubin)
+
+
 def _reads_own_headers(source: str, flags: Sequence[str]) -> bool:
     """Whether the output depends on files that the cache key does not cover."""
     adds_headers = ("-I", "-include", "-isystem", "--include", "--pre-include", "--system-include")
@@ -118,17 +122,23 @@ def _run(
     with tempfile.TemporaryDirectory(prefix="tirx-prof-") as name:
         folder = Path(name)
         if toolchain.frontend == "nvcc":
-            (folder / _SOURCE).write_text(source, encoding="utf-8")
+            (folder / SOURCE_NAME).write_text(source, encoding="utf-8")
             # nvcc runs in the caller's folder, where relative -I paths are meant to start.
             succeeded, log = run_tool(
-                [toolchain.nvcc, "-ptx", *flags, folder / _SOURCE, "-o", folder / _PTX]
+                [toolchain.nvcc, "-ptx", *flags, folder / SOURCE_NAME, "-o", folder / _PTX]
             )
             log = log.replace(f"{folder}{os.sep}", "")
             ptx = (folder / _PTX).read_text(encoding="utf-8") if succeeded else None
         else:
-            ptx, log = nvrtc.to_ptx(source, _SOURCE, flags, toolchain)
+            ptx, log = nvrtc.to_ptx(source, SOURCE_NAME, flags, toolchain)
         if ptx is None:
-            raise _failure(toolchain.frontend, log, _SOURCE, source)
+            raise _failure(toolchain.frontend, log, SOURCE_NAME, source)
+    return _assemble(ptx, toolchain, ptxas_flags)
+
+
+def _assemble(ptx: str, toolchain: Toolchain, ptxas_flags: Sequence[str]) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory(prefix="tirx-prof-") as name:
+        folder = Path(name)
         (folder / _PTX).write_text(ptx, encoding="utf-8")
         succeeded, log = run_tool([toolchain.ptxas, *ptxas_flags, _PTX, "-o", _CUBIN], folder)
         if not succeeded:

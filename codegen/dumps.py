@@ -38,7 +38,7 @@ class Dumps:
 
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
-        """Give a program the three flags."""
+        """Give a program the three flags, and `--lineinfo`, which `NvccCallback` takes."""
         parser.add_argument("--dump-ptx", metavar="FILE", help="write the PTX that is run")
         parser.add_argument("--dump-sass", metavar="FILE", help="write its disassembly")
         parser.add_argument(
@@ -47,6 +47,9 @@ class Dumps:
             nargs="?",
             const=STDOUT,
             help="print the CUDA source, or write it to FILE",
+        )
+        parser.add_argument(
+            "--lineinfo", action="store_true", help="make Nsight Compute show the Python source"
         )
 
     @classmethod

@@ -17,6 +17,7 @@ from tvm.script.ir_builder import IRBuilder
 
 from tirx_prof.codegen.arch import WARP_THREADS, WARPGROUP_THREADS
 from tirx_prof.codegen.errors import CompileError, DeviceError, Error
+from tirx_prof.codegen.frames import Frame, frame_at
 
 # TVM ships no type information, so these only tell readers what is meant.
 Expr = Any
@@ -27,6 +28,7 @@ IRModule = Any
 
 DEVICE_ENTRY = "tirx.device_entry"
 DYNAMIC_SHARED_BYTES = "tirx.dyn_smem_bytes"
+_TVM_FOLDER = f"{Path(tvm.__file__).parent}/"
 
 # Values of ScopeIdDef.scope: which id is counted within which parent.
 _CLUSTER_IN_GRID, _BLOCK_IN_GRID, _BLOCK_IN_CLUSTER = 0, 1, 2
@@ -156,6 +158,15 @@ def place(statement: Stmt | Expr) -> str:
     if isinstance(span, tvm.ir.SequentialSpan):
         span = span.spans[-1]
     return f"{span.source_name.name}:{span.line}"
+
+
+def frames(statement: Stmt) -> tuple[Frame, ...]:
+    """A statement's Python source, from the kernel into its helpers; TVM's own are left out."""
+    span = statement.span
+    spans = span.spans if isinstance(span, tvm.ir.SequentialSpan) else [span] if span else []
+    places = [(str(s.source_name.name), int(s.line), int(s.end_line)) for s in spans]
+    own = [place for place in places if not place[0].startswith(_TVM_FOLDER)]
+    return tuple(frame_at(*place) for place in own or places)
 
 
 def constant(value: Expr) -> int | None:

@@ -15,11 +15,14 @@ from tirx_prof.codegen.errors import (
     ToolchainError,
 )
 from tirx_prof.errors import BenchError, DataWarning, MarkerError, TraceError
+from tirx_prof.readings.counters import Counters
+from tirx_prof.readings.samples import Samples
 from tirx_prof.trace.layouts import EventType, decode_tag
 
 if TYPE_CHECKING:
     from tirx_prof.codegen.artifact import Artifact
     from tirx_prof.codegen.callback import NvccCallback
+    from tirx_prof.cupti import CounterSession, SamplingSession, count, list_metrics, sample
     from tirx_prof.probes.intrinsics import timer_end, timer_finalize, timer_init, timer_start
     from tirx_prof.probes.profiler import CudaProfiler
     from tirx_prof.profiling import Profiled, build, profile
@@ -31,6 +34,8 @@ __all__ = [
     "Capture",
     "CompileError",
     "CompileWarning",
+    "CounterSession",
+    "Counters",
     "CudaProfiler",
     "DataWarning",
     "DeviceError",
@@ -39,13 +44,18 @@ __all__ = [
     "MarkerError",
     "NvccCallback",
     "Profiled",
+    "Samples",
+    "SamplingSession",
     "ToolchainError",
     "TraceError",
     "build",
+    "count",
     "decode_tag",
     "export_to_perfetto_trace",
+    "list_metrics",
     "load",
     "profile",
+    "sample",
     "timer_end",
     "timer_finalize",
     "timer_init",
@@ -54,6 +64,7 @@ __all__ = [
 _LAZY = {
     "codegen.artifact": ("Artifact",),
     "codegen.callback": ("NvccCallback",),
+    "cupti": ("CounterSession", "SamplingSession", "count", "list_metrics", "sample"),
     "probes.intrinsics": ("timer_init", "timer_start", "timer_end", "timer_finalize"),
     "probes.profiler": ("CudaProfiler",),
     "profiling": ("Profiled", "build", "profile"),

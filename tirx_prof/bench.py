@@ -39,13 +39,14 @@ __all__ = [
 
 
 def setup(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    """Obey `--dump-ptx`, `--dump-source` and `--dump-sass` for all that this process compiles.
+    """Obey `--dump-ptx`, `--dump-source`, `--dump-sass` and `--lineinfo` in this process.
 
     Other arguments are left for the script's own parser.
     """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     Dumps.add_arguments(parser)
     arguments, _ = parser.parse_known_args(argv)
-    if dumps := Dumps.from_arguments(arguments):
-        NvccCallback(dumps=dumps).install()
+    dumps = Dumps.from_arguments(arguments)
+    if dumps or arguments.lineinfo:
+        NvccCallback(dumps=dumps, lineinfo=arguments.lineinfo).install()
     return arguments

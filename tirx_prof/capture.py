@@ -12,6 +12,8 @@ from tirx_prof.codegen.files import StrPath, check_writable
 from tirx_prof.errors import DataWarning, TraceError
 from tirx_prof.export import write_timeline
 from tirx_prof.export.timeline import Timeline
+from tirx_prof.readings.counters import Counters
+from tirx_prof.readings.samples import Samples
 from tirx_prof.trace.capture_file import load_trace, save_trace
 from tirx_prof.trace.events import list_events
 from tirx_prof.trace.model import Array, Disturbance, Slowdown, Trace
@@ -62,6 +64,16 @@ class Capture:
     def slowdown(self) -> Slowdown | None:
         """The measured cost of the probes, if the call asked for it."""
         return self.trace.slowdown
+
+    @property
+    def counters(self) -> Counters | None:
+        """Hardware counters of the build without probes, if the call asked for them."""
+        return self.trace.counters
+
+    @property
+    def samples(self) -> Samples | None:
+        """PC samples of the build without probes, likewise."""
+        return self.trace.samples
 
     def summary(self) -> Summary:
         """Time for each role and region: a table when printed, also a dict or CSV."""

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tirx_prof.capture import Capture
@@ -16,16 +17,22 @@ from tirx_prof.codegen.files import StrPath
 from tirx_prof.codegen.resources import KernelResources
 from tirx_prof.codegen.tvm_compat import IRModule, PrimFunc
 from tirx_prof.cupti.activity import ActivityTrace
+from tirx_prof.cupti.counters import count
+from tirx_prof.cupti.library import CuptiError
+from tirx_prof.cupti.metrics import Metrics, check_metrics
+from tirx_prof.cupti.presets import DEFAULT_PRESET
+from tirx_prof.cupti.sampling import sample
 from tirx_prof.errors import MarkerError
 from tirx_prof.probes.collector import Collector
 from tirx_prof.probes.early_reads import count_early_reads
 from tirx_prof.probes.lowering import KernelPlan, check_placement, instrument
 from tirx_prof.probes.markers import erase_markers
+from tirx_prof.probes.regions import tag_with_regions
 from tirx_prof.probes.sizing import check_blocks
 from tirx_prof.timing.runner import bench
 from tirx_prof.trace.clock import EARLIER_TICK_NS, HOPPER_TICK_NS, Timer
 from tirx_prof.trace.managed import decode_managed
-from tirx_prof.trace.model import Disturbance, Footprint, Slowdown
+from tirx_prof.trace.model import Disturbance, Footprint, Slowdown, Trace
 
 MODES = ("trace", "summary")
 _DLPACK_CUDA = 2
@@ -40,14 +47,21 @@ def build(
     dump_sass: StrPath | None = None,
     flags: Sequence[str] = (),
     ptxas_flags: Sequence[str] = (),
+    lineinfo: bool = False,
 ) -> Artifact:
-    """Build a kernel with its markers erased. `arch` is the GPU's, or sm_90a if there is none."""
+    """Build a kernel with its markers erased. `arch` is the GPU's, or sm_90a if there is none.
+
+    With `lineinfo`, the cubin points tools such as Nsight Compute at the Python source.
+    """
+    module = tvm_compat.as_module(kernel)
     return build_artifact(
-        erase_markers(tvm_compat.as_module(kernel)),
+        erase_markers(module),
         arch,
         dumps=Dumps(source=dump_source, ptx=dump_ptx, sass=dump_sass),
         flags=flags,
         ptxas_flags=ptxas_flags,
+        lineinfo=lineinfo,
+        tag=lambda: tag_with_regions(module),
     )
 
 
@@ -118,13 +132,20 @@ class Profiled:
         blocks: Iterable[int] | None = None,
         max_records: int | None = None,
         slowdown: bool = False,
+        counters: Metrics | bool = False,
+        stalls: bool = False,
     ) -> Capture:
         """Run the kernel once, with the kernel's own arguments.
 
         `blocks` are the linear indices of the blocks to record, and `max_records` caps each lane.
-        `slowdown=True` also times both builds, which runs the kernel many more times.
+        `slowdown=True` also times both builds, which runs the kernel many more times. So do
+        `counters`, which are metrics or presets, and `stalls=True`, on the build without probes.
         """
         gpu = _gpu_of(arguments)
+        metrics = DEFAULT_PRESET if counters is True else counters or None
+        if metrics is not None:
+            metrics = list(metrics) if isinstance(metrics, Iterator) else metrics
+            check_metrics(metrics)
         collector = self._collector(gpu, blocks, max_records)
         name = self._function or self.artifact.default_function
         with ActivityTrace.scope(f"profiled {name}") as scope, collector.active():
@@ -153,6 +174,8 @@ class Profiled:
             self._expected_records = int((trace.lanes.records + trace.lanes.lost).max())
         if slowdown:
             trace = dataclasses.replace(trace, slowdown=self._time(collector, arguments))
+        plain = functools.partial(self._of(self.plain), *arguments)
+        trace = add_readings(trace, plain, gpu.index, metrics, stalls)
         scope.capture = Capture(trace)
         return scope.capture
 
@@ -202,6 +225,23 @@ class Profiled:
             cost = "the probes' registers cost occupancy" if crowded else "expect a larger slowdown"
             warnings.warn(f"{plan.name}: {found}; {cost}", CompileWarning, stacklevel=5)
         return found
+
+
+def add_readings(
+    trace: Trace, run: Callable[[], Any], device: int, metrics: Metrics | None, stalls: bool
+) -> Trace:
+    """Where CUPTI refuses, the trace is kept, with the reason among its warnings."""
+    wanted: dict[str, Callable[[], Any]] = {}
+    if metrics is not None:
+        wanted["counters"] = functools.partial(count, run, metrics, device=device)
+    if stalls:
+        wanted["samples"] = functools.partial(sample, run, device=device)
+    for field, read in wanted.items():
+        try:
+            trace = dataclasses.replace(trace, **{field: read()})
+        except CuptiError as error:
+            trace = dataclasses.replace(trace, warnings=(*trace.warnings, f"no {field}: {error}"))
+    return trace
 
 
 def _footprint(kernel: KernelResources) -> Footprint:

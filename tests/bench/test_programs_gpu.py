@@ -54,3 +54,20 @@ def test_the_sanitizer_is_clean(tool, subject):
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert "all ran" in done.stdout
+
+
+@pytest.mark.alone
+def test_counters_and_stalls_stand_beside_the_reference(tmp_path):
+    flags = "--shapes 2048 --rounds 2 --counters tensor --stalls --json --capture c.tirxprof"
+    done = python("-m", "bench.gemm", *flags.split(), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (workload,) = json.loads(done.stdout)["workloads"]
+    for name in ("tirx", "cublas"):
+        roofline = workload["readings"]["roofline"][name]
+        assert roofline["bound"] == "compute"
+        assert roofline["tflop_per_s"] == workload["flops"] / workload["impls"][name] / 1e6
+        assert workload["readings"]["stalls"][name]
+    for shown in ("tirx: gemm_kernel", "cublas: ", "of roof", "wgmma_wait(pending=1)", "SASS"):
+        assert shown in done.stderr
+    capture = tp.load(tmp_path / "c.tirxprof")
+    assert capture.counters[0].name == capture.samples[0].name == "gemm_kernel"

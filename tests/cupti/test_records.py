@@ -1,12 +1,12 @@
 import ctypes
-import subprocess
+import struct
 
 import pytest
 
 import tirx_prof as tp
 from tests.support.buffers import managed_capture, managed_lane, region, steady_timer
+from tests.support.headers import assert_in_headers
 from tests.support.trace_processor import processed_slices
-from tirx_prof.codegen.toolchain import find_toolchain
 from tirx_prof.cupti import Activity, CuptiError, Scope, library
 from tirx_prof.cupti.activity import busy_ns
 from tirx_prof.cupti.records import LAYOUTS, SCOPE_KIND, Batch, Kind
@@ -20,27 +20,17 @@ def kernel(start, end, name="k", stream=7):
 
 @pytest.mark.compiler
 def test_offsets_and_constants_are_those_of_nvidias_headers(tmp_path):
-    import struct
-
-    lines = ["#include <cstddef>", "#include <cupti.h>"]
-    lines += [f"static_assert(CUPTI_ACTIVITY_KIND_{kind.name} == {kind.value});" for kind in Kind]
-    lines += [f"static_assert(CUPTI_EXTERNAL_CORRELATION_KIND_CUSTOM2 == {SCOPE_KIND});"]
-    lines += [
-        "static_assert(CUPTI_ERROR_MAX_LIMIT_REACHED == 12);",
-        "static_assert(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED == 1);",
+    conditions = [f"CUPTI_ACTIVITY_KIND_{kind.name} == {kind.value}" for kind in Kind]
+    conditions += [
+        f"CUPTI_EXTERNAL_CORRELATION_KIND_CUSTOM2 == {SCOPE_KIND}",
+        "CUPTI_ERROR_MAX_LIMIT_REACHED == 12",
+        "CUPTI_ACTIVITY_FLAG_FLUSH_FORCED == 1",
     ]
     for layout in LAYOUTS.values():
         for name, (offset, code) in layout.fields.items():
-            lines.append(f"static_assert(offsetof({layout.c_name}, {name}) == {offset});")
-            lines.append(
-                f"static_assert(sizeof({layout.c_name}::{name}) == {struct.calcsize(code)});"
-            )
-    (tmp_path / "check.cu").write_text("\n".join(lines))
-    command = [find_toolchain().nvcc, "-ptx", "check.cu"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    if "cupti.h: No such file" in done.stderr:
-        pytest.skip("CUPTI's headers are not beside nvcc")
-    assert done.returncode == 0, done.stderr
+            conditions.append(f"offsetof({layout.c_name}, {name}) == {offset}")
+            conditions.append(f"sizeof({layout.c_name}::{name}) == {struct.calcsize(code)}")
+    assert_in_headers(tmp_path, ["cupti.h"], conditions)
 
 
 def test_records_without_times_are_left_out_and_counted():

@@ -106,7 +106,7 @@ def test_the_timeline_shows_where_records_were_lost(tmp_path):
     lane = managed_lane([*region(0, 100), *region(200, 300)], 0, 1000, steady_timer, room=3)
     with pytest.warns(tp.DataWarning, match="lost 1 "):
         managed_capture([lane]).to_perfetto(tmp_path / "t")
-    assert [s[1:] for s in read_slices(tmp_path / "t")] == [
+    assert [s[1:6] for s in read_slices(tmp_path / "t")] == [
         (0, 50, 0, "A", None),
         (100, 400, 0, "records lost", 1),
     ]

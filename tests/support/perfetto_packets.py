@@ -14,6 +14,7 @@ class Slice(NamedTuple):
     depth: int
     name: str
     value: int | None
+    arguments: dict
 
 
 def read_slices(path):
@@ -33,7 +34,13 @@ def read_slices(path):
             continue
         value = event.debug_annotations[0].int_value if event.debug_annotations else None
         found = Slice(
-            tracks[event.track_uuid], now, 0, len(stack), event.name or names[event.name_iid], value
+            tracks[event.track_uuid],
+            now,
+            0,
+            len(stack),
+            event.name or names[event.name_iid],
+            value,
+            {it.name: getattr(it, it.WhichOneof("value")) for it in event.debug_annotations},
         )
         (stack if event.type == TrackEvent.TYPE_SLICE_BEGIN else slices).append(found)
     assert not any(stacks.values())

@@ -1,6 +1,7 @@
 """Small kernels for the tests of the probes. Each one is built without a GPU and run with one."""
 
 from enum import Enum
+from pathlib import Path
 
 import tvm
 from tvm.script import tirx as T
@@ -269,3 +270,43 @@ def plain_compile(kernel, arch="sm_90a"):
     target = tvm.target.Target({"kind": "cuda", "arch": arch})
     with target:
         return tvm.compile(tvm.IRModule({"main": kernel}), target=target, tir_pipeline="tirx")
+
+
+def planted(fault):
+    """Cheap arithmetic around one slow line, which a helper holds unless it is the barrier."""
+
+    @T.inline
+    def chase(links, place):
+        for _ in T.serial(64, unroll=False):
+            place[0] = links[links[links[place[0]] + 1] + 1] + 1  # planted: memory
+
+    @T.prim_func
+    def planted(links: T.Buffer((1 << 24,), "int32"), out: T.Buffer((132, 256), "int32")):
+        T.device_entry()
+        block = T.cta_id([132])
+        thread = T.thread_id([256])
+        prof = CudaProfiler()
+        place = T.alloc_local((1,), "int32")
+        place[0] = block * 256 + thread
+        with prof.region("mix"):
+            for index in T.serial(64, unroll=False):
+                place[0] = (place[0] * 5 + index) & 0xFFFFF
+        with prof.region("slow"):
+            if fault == "memory":
+                chase(links, place)
+            else:
+                for _ in T.serial(16, unroll=False):
+                    if thread < 32:
+                        spin_cycles(4000)
+                    T.cuda.cta_sync()  # planted: barrier
+                    out[block, thread] = place[0]
+        out[block, thread] = place[0]
+
+    return planted
+
+
+def line_of(comment):
+    """The number of the line in this file that ends with a comment."""
+    lines = Path(__file__).read_text().splitlines()
+    (number,) = (n for n, line in enumerate(lines, 1) if line.endswith(f"# {comment}"))
+    return number

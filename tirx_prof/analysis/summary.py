@@ -65,6 +65,8 @@ class Summary:
             "launches": [dataclasses.asdict(launch) for launch in trace.launches],
             "slowdown": dataclasses.asdict(trace.slowdown) if trace.slowdown else None,
             "warnings": list(self.warnings),
+            "counters": trace.counters.to_dict() if trace.counters is not None else None,
+            "samples": trace.samples.to_dict() if trace.samples is not None else None,
             "rows": [dataclasses.asdict(row) for row in self],
         }
 

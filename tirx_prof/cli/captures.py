@@ -12,6 +12,7 @@ from tirx_prof.codegen.errors import Error
 from tirx_prof.codegen.files import check_writable
 from tirx_prof.errors import DataWarning
 from tirx_prof.export import WRITERS
+from tirx_prof.readings.listing import LEVELS
 from tirx_prof.trace.capture_file import is_capture_file
 from tirx_prof.trace.raw_layout import LAYOUTS
 
@@ -26,6 +27,7 @@ def add_commands(commands: Any) -> None:
     form = report.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true")
     form.add_argument("--csv", action="store_true")
+    form.add_argument("--stalls", choices=LEVELS, help="only the samples, at this level")
     report.set_defaults(run=_report)
 
     export = commands.add_parser("export", help="write a timeline for Perfetto")
@@ -76,13 +78,19 @@ def _report(arguments: argparse.Namespace) -> None:
     with warnings.catch_warnings():
         if not (arguments.json or arguments.csv):
             warnings.simplefilter("ignore", DataWarning)  # the table ends with them
-        summary = open_capture(arguments).summary()
-    if arguments.json:
+        capture = open_capture(arguments)
+    summary = capture.summary()
+    if arguments.stalls:
+        if capture.samples is None:
+            raise Error("this capture has no samples; take it with stalls=True or --stalls")
+        print(capture.samples.listing(arguments.stalls))
+    elif arguments.json:
         print(json.dumps(summary.to_dict(), indent=1))
     elif arguments.csv:
         print(summary.to_csv(), end="")
     else:
-        print(summary)
+        parts = (summary, capture.counters, capture.samples)
+        print(*(part for part in parts if part is not None), sep="\n\n")
 
 
 def _export(arguments: argparse.Namespace) -> None:

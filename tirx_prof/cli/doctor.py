@@ -2,19 +2,23 @@
 
 import argparse
 import importlib.metadata
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from tirx_prof import text
 from tirx_prof.codegen import arch
 from tirx_prof.codegen.errors import DeviceError, Error
+from tirx_prof.errors import DataWarning
 
 _OLDEST_CUDA = 13
 
 
 def add_commands(commands: Any) -> None:
     """Add it to the command's parser."""
-    doctor = commands.add_parser("doctor", help="check TVM, compiler, driver, GPU and CUPTI")
+    doctor = commands.add_parser(
+        "doctor", help="check TVM, compiler, driver, GPU, CUPTI and counters"
+    )
     doctor.set_defaults(run=_doctor)
 
 
@@ -27,6 +31,8 @@ def _doctor(_: argparse.Namespace) -> int:
         "GPU": _gpu,
         "torch": _torch,
         "CUPTI": _cupti,
+        "counters": _counters,
+        "PC sampling": _sampling,
     }
     rows = []
     for name, check in checks.items():
@@ -118,3 +124,35 @@ def _cupti() -> str:
     if not trace.kernels:
         raise CuptiError(f'{found} records no kernels here; time with timer="event"')
     return found
+
+
+def _counters() -> str:
+    from tirx_prof.cupti import count, library, list_metrics
+
+    library.library()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)
+        counters = count(_some_work, "smsp__inst_executed.sum", cache="warm")
+    if not any(it["smsp__inst_executed.sum"] for it in counters):
+        raise library.CuptiError(f"a kernel's counters read nothing here. {library.TRACING_WORKS}")
+    return f"{len(list_metrics())} metrics"
+
+
+def _sampling() -> str:
+    from tirx_prof.cupti import library, sample
+
+    library.library()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)
+        samples = sample(_some_work, cache="warm")
+    if not samples.kernels:
+        raise library.CuptiError(f"a kernel gives no samples here. {library.TRACING_WORKS}")
+    return f"{samples.total} samples of a short kernel"
+
+
+def _some_work() -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise DeviceError("this torch was built without CUDA, or for a newer driver")
+    torch.ones(1 << 22, device="cuda")

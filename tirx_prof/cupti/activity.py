@@ -18,6 +18,7 @@ from tirx_prof.cupti.library import CuptiError, call, library
 from tirx_prof.cupti.records import SCOPE_KIND, Activity, Batch
 from tirx_prof.errors import DataWarning
 from tirx_prof.export import write_timeline
+from tirx_prof.readings.counters import Counters
 
 
 @dataclass(eq=False)
@@ -139,12 +140,17 @@ class ActivityTrace:
             session.flush()
             self._attribute()
 
-    def to_perfetto(self, path: StrPath, *, writer: str = "native") -> None:
-        """Write streams and scopes; the captures of profiled calls appear under their launches."""
+    def to_perfetto(
+        self, path: StrPath, *, writer: str = "native", counters: Counters | None = None
+    ) -> None:
+        """Write streams and scopes; the captures of profiled calls appear under their launches.
+
+        `counters`, from another run of the same work, become arguments of the kernels' slices.
+        """
         from tirx_prof.cupti.timeline import activity_timeline
 
         self.flush()
-        write_timeline(activity_timeline(self.activities, self.scopes), path, writer)
+        write_timeline(activity_timeline(self.activities, self.scopes, counters), path, writer)
 
     def _reset(self) -> None:
         self.activities: list[Activity] = []

@@ -4,6 +4,8 @@ import ctypes
 import functools
 import os
 import sys
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,12 @@ from tirx_prof.codegen.errors import Error
 
 _MULTIPLE_SUBSCRIBERS = 39
 _TOO_NEW = "CUPTI may be newer than the driver; update the driver, or install an older torch"
-_IN_USE = "another tool, such as Nsight or torch.profiler, is using CUPTI"
+_IN_USE = "another tool, such as Nsight or torch.profiler, is using CUPTI; run without it"
+_BUSY = (
+    "another process may hold the GPU's counters; end Nsight or the other profiler, or pause DCGM "
+    "with: dcgmi profile --pause"
+)
+TRACING_WORKS = "In-kernel tracing needs no CUPTI, and still works"
 _REMEDIES = {
     "CUPTI_ERROR_NOT_INITIALIZED": _TOO_NEW,
     "CUPTI_ERROR_NOT_COMPATIBLE": _TOO_NEW,
@@ -19,7 +26,18 @@ _REMEDIES = {
     "CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED": _IN_USE,
     "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES": (
         "profiling is restricted to administrators; run as root, or load the driver with "
-        "NVreg_RestrictProfilingToAdminUsers=0"
+        "NVreg_RestrictProfilingToAdminUsers=0; in a container, add --cap-add=SYS_ADMIN"
+    ),
+    "CUPTI_ERROR_HARDWARE_BUSY": _BUSY,
+    "CUPTI_ERROR_UNKNOWN": _BUSY,
+    "CUPTI_ERROR_NOT_SUPPORTED": "this GPU, or the sandbox around it, does not allow that",
+    "CUPTI_ERROR_MIG_DEVICE_NOT_SUPPORTED": "use a GPU that is not divided with MIG",
+    **dict.fromkeys(
+        (
+            "CUPTI_ERROR_VIRTUALIZED_DEVICE_NOT_SUPPORTED",
+            "CUPTI_ERROR_VIRTUALIZED_DEVICE_INSUFFICIENT_PRIVILEGES",
+        ),
+        "have the host's administrator enable profiling for this virtual GPU",
     ),
 }
 # What Nsight Compute, Nsight Systems and compute-sanitizer set in the programs that they start.
@@ -29,6 +47,11 @@ _TOOL_VARIABLES = (
     "NV_SANITIZER_INJECTION_PORT_BASE",
     "CUDA_INJECTION64_PATH",
 )
+_MINUTE_NS = 60 * 10**9
+
+_lock = threading.Lock()
+_users: dict[int | None, str] = {}  # by GPU; None stands for all of them
+_torch_profiler_ran = threading.Event()
 
 
 class CuptiError(Error):
@@ -68,7 +91,7 @@ def explain(function: str, status: int) -> CuptiError:
     text = ctypes.c_char_p()
     library().cuptiGetResultString(status, ctypes.byref(text))
     name = (text.value or b"").decode() or f"error {status}"
-    remedy = f": {_REMEDIES[name]}" if name in _REMEDIES else ""
+    remedy = f": {_REMEDIES[name]}. {TRACING_WORKS}" if name in _REMEDIES else ""
     return CuptiError(f"{function} answered {name}{remedy}")
 
 
@@ -83,12 +106,59 @@ def check_unused() -> None:
     """Raise if another tool is attached. CUPTI has one client, and a second would rob the first."""
     for variable in _TOOL_VARIABLES:
         if os.environ.get(variable):
-            raise CuptiError(f"Nsight or a similar tool is attached ({variable} is set)")
+            raise CuptiError(
+                f"Nsight or a similar tool is attached ({variable} is set); run without it. "
+                f"{TRACING_WORKS}"
+            )
     if getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False):
         raise CuptiError("torch.profiler is running and holds CUPTI; trace before or after it")
     flags = getattr(sys.modules.get("triton.profiler.flags"), "flags", None)
     if getattr(flags, "profiling_on", False):
         raise CuptiError("a Proton session holds CUPTI; call proton.finalize() first")
+
+
+def claim(what: str, device: int | None = None) -> None:
+    """Reserve CUPTI for one GPU, or for all. Tracing would change what the counters read."""
+    check_unused()
+    with _lock:
+        for other, user in _users.items():
+            if other == device or None in (other, device):
+                where = "" if other is None else f" on GPU {other}"
+                raise CuptiError(f"{user} is running{where}; end it before {what} starts")
+        _note_torch_profiler()
+        _users[device] = what
+
+
+def release(device: int | None = None) -> None:
+    """The end of a `claim`."""
+    with _lock:
+        del _users[device]
+
+
+def hardware_user() -> str | None:
+    """The counter or sampling session that is running, if one is."""
+    return next((user for device, user in list(_users.items()) if device is not None), None)
+
+
+def take_over(afresh: bool) -> None:
+    """Free the callback subscription, which torch.profiler keeps after it has ended.
+
+    That resets CUPTI, as `afresh` does anyway. Any other subscriber is left alone.
+    """
+    subscribed = has_subscriber()
+    if subscribed and not _torch_profiler_ran.is_set():
+        raise explain("cuptiSubscribe", _MULTIPLE_SUBSCRIBERS)
+    if subscribed or afresh:
+        call("cuptiFinalize")
+    _torch_profiler_ran.clear()
+
+
+def _note_torch_profiler() -> None:
+    """It leaves its own clock behind, which counts the processor's cycles."""
+    now = ctypes.c_uint64()
+    failed = library().cuptiGetTimestamp(ctypes.byref(now))
+    if not failed and abs(now.value - time.time_ns()) > _MINUTE_NS:
+        _torch_profiler_ran.set()
 
 
 def has_subscriber() -> bool:

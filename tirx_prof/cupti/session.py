@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 from tirx_prof.codegen.arch import require_gpu
-from tirx_prof.cupti.library import call, check_unused, cxx_library, library
+from tirx_prof.cupti.library import call, claim, cxx_library, library, release
 from tirx_prof.cupti.records import Batch, Kind
 
 _BUFFER_BYTES = 1 << 20
@@ -75,12 +75,12 @@ def flush() -> None:
 
 def _start() -> None:
     require_gpu()
-    check_unused()
-    _synchronize()
-    # torch.profiler leaves its own clock behind, which counts the processor's cycles.
-    call("cuptiActivityRegisterTimestampCallback", getattr(cxx_library(), _SYSTEM_CLOCK))
-    call("cuptiActivityRegisterCallbacks", *_CALLBACKS)
+    claim("an ActivityTrace or a benchmark")
     try:
+        _synchronize()
+        # In place of the clock that torch.profiler leaves behind.
+        call("cuptiActivityRegisterTimestampCallback", getattr(cxx_library(), _SYSTEM_CLOCK))
+        call("cuptiActivityRegisterCallbacks", *_CALLBACKS)
         # CUPTI's own thread would wait for the GIL while a launch that holds it waits for CUPTI.
         call("cuptiActivityFlushPeriod", _NEVER_MS)
         for kind in Kind:
@@ -91,6 +91,7 @@ def _start() -> None:
 
 
 def _stop() -> None:
+    release()
     cupti = library()
     for kind in Kind:
         cupti.cuptiActivityDisable(kind)

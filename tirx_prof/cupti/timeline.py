@@ -7,15 +7,18 @@ from typing import TYPE_CHECKING
 
 from tirx_prof.cupti.records import Activity
 from tirx_prof.errors import DataWarning, TraceError
-from tirx_prof.export.timeline import Timeline
+from tirx_prof.export.timeline import Arguments, Timeline
+from tirx_prof.readings.counters import Counters
 
 if TYPE_CHECKING:
     from tirx_prof.cupti.activity import Scope
 
-_Slice = tuple[int, int, str, dict[str, int | str]]  # start, end, name, arguments
+_Slice = tuple[int, int, str, Arguments]  # start, end, name, arguments
 
 
-def activity_timeline(activities: Sequence[Activity], scopes: Sequence["Scope"]) -> Timeline:
+def activity_timeline(
+    activities: Sequence[Activity], scopes: Sequence["Scope"], counters: Counters | None = None
+) -> Timeline:
     """A track for each stream and for each level of each thread's scopes."""
     scopes = [scope for scope in scopes if scope.end_ns]
     starts = [item.start_ns for items in (activities, scopes) for item in items]
@@ -32,8 +35,12 @@ def activity_timeline(activities: Sequence[Activity], scopes: Sequence["Scope"])
         _add_rows(timeline, f"{thread}: scopes, level {level}", root, slices, origin_ns)
 
     streams = collections.defaultdict(list)
-    for activity in activities:
-        arguments = activity.details | {"correlation_id": activity.correlation_id}
+    counted = counters.arguments_of(it.name for it in activities) if counters else []
+    if counters and (unmatched := len(counters) - sum(map(bool, counted))):
+        message = f"{unmatched} range(s) of the counters match no kernel of the trace"
+        warnings.warn(message, DataWarning, stacklevel=3)
+    for activity, values in zip(activities, counted or [{}] * len(activities), strict=True):
+        arguments = {**activity.details, "correlation_id": activity.correlation_id, **values}
         arguments |= {"scope": " / ".join(activity.scope)} if activity.scope else {}
         arguments |= {"graph_id": activity.graph_id} if activity.graph_id else {}
         row = (activity.start_ns, activity.end_ns, activity.name, arguments)

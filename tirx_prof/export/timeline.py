@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tirx_prof.errors import TraceError
+from tirx_prof.readings.counters import Counters
 from tirx_prof.trace.layouts import BEGIN, END, INSTANT, KIND_BITS, KIND_MASK
 from tirx_prof.trace.model import Array, Trace, starts_of
 from tirx_prof.trace.pairing import UNMATCHED, Pairing
@@ -89,6 +90,8 @@ class Timeline:
         self._traces.append(_PlacedTrace(trace, pairing, first_track, len(self.names), offset_ns))
         self.names += map(_encodable, trace.regions)
         lanes, until_ns = trace.lanes, trace.recorded_until_ns()
+        if trace.counters:
+            self._add_counted_launches(trace, trace.counters, parent, offset_ns)
         for lane in np.flatnonzero(lanes.lost).tolist():
             start_ns, end_ns = int(until_ns[lane]) + offset_ns, int(lanes.end_ns[lane]) + offset_ns
             lost = {"lost": int(lanes.lost[lane])}
@@ -116,6 +119,17 @@ class Timeline:
         """The names from the top down to a track."""
         track = self.tracks[number - 1]
         return [*(self.path_of(track.parent) if track.parent != ROOT else []), track.name]
+
+    def _add_counted_launches(
+        self, trace: Trace, counters: Counters, parent: int, offset_ns: int
+    ) -> None:
+        lanes, kernels = trace.lanes, [launch.kernel for launch in trace.launches]
+        for launch, arguments in enumerate(counters.arguments_of(kernels)):
+            if arguments and (own := lanes.launch == launch).any():
+                start_ns, end_ns = int(lanes.start_ns[own].min()), int(lanes.end_ns[own].max())
+                track = self.add_track(f"launch {launch + 1} with counters", parent)
+                name = kernels[launch]
+                self.add_slice(track, start_ns + offset_ns, end_ns + offset_ns, name, arguments)
 
     def _add_lane_tracks(self, trace: Trace, pairing: Pairing, parent: int) -> Array:
         lanes = trace.lanes

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tirx_prof.codegen import tvm_compat
-from tirx_prof.codegen.tvm_compat import Stmt
-from tirx_prof.probes.markers import Kind, Marker, marker_of, markers_in
+from tirx_prof.codegen.lines import Tagged, tag_statements
+from tirx_prof.codegen.tvm_compat import IRModule, Stmt
+from tirx_prof.probes.markers import Kind, Marker, erase_markers, marker_of, markers_in
 
 RECORDED = (Kind.BEGIN, Kind.END, Kind.INSTANT)
 _MOST_HOT_RECORDS = 16
@@ -88,6 +89,31 @@ class RegionWalker:
             return statement
         ends = [self._lower(Marker(Kind.END, r.path[-1]), statement, r) for r in reversed(left)]
         return tvm_compat.sequence(*ends, *last, statement)
+
+
+def tag_with_regions(module: IRModule) -> Tagged:
+    """The module without markers; each statement's origin names the regions that were around it."""
+    around: dict[Stmt, Path] = {}
+
+    def visit(statement: Stmt, opened: Path) -> Path:
+        around[statement] = opened
+        marker, blocks = marker_of(statement), tvm_compat.blocks_of(statement)
+        if marker and marker.kind is Kind.BEGIN:
+            return (*opened, marker.name)
+        if marker and marker.kind is Kind.END and marker.name in opened:
+            last = len(opened) - 1 - opened[::-1].index(marker.name)
+            return opened[:last] + opened[last + 1 :]
+        if isinstance(statement, tirx.IfThenElse):
+            ends = [(visit(block, opened), _ends_in_jump(block)) for block in blocks]
+            return next((path for path, jumps in ends if not jumps), opened)
+        for block in blocks:
+            opened = visit(block, opened)
+        return opened
+
+    for function in tvm_compat.functions(module).values():
+        visit(function.body, ())
+    tagged = tag_statements(module, lambda s: None if marker_of(s) else around[s])
+    return Tagged(erase_markers(tagged.module), tagged.origins)
 
 
 def most_records(statement: Stmt) -> float:

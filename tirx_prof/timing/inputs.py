@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tirx_prof.codegen.arch import require_gpu
+from tirx_prof.cupti.l2 import L2_MULTIPLE
 from tirx_prof.errors import BenchError
 
 InputFactory = Callable[[], tuple[Any, int]]
-L2_MULTIPLE = 3
 MOST_CASES = 512
 
 

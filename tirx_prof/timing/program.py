@@ -1,23 +1,31 @@
 """The flags and the output that the benchmark programs share."""
 
 import argparse
+import dataclasses
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+from tirx_prof import text
 from tirx_prof.capture import Capture
 from tirx_prof.codegen.arch import DEFAULT_ARCH, Gpu, find_gpu, require_gpu
 from tirx_prof.codegen.artifact import Artifact
+from tirx_prof.codegen.callback import NvccCallback
 from tirx_prof.codegen.dumps import STDOUT, Dumps
 from tirx_prof.codegen.errors import CompileWarning, DeviceError
 from tirx_prof.codegen.files import check_writable, write_text
+from tirx_prof.cupti.library import CuptiError
+from tirx_prof.cupti.metrics import check_metrics
+from tirx_prof.cupti.presets import DEFAULT_PRESET, PRESETS
 from tirx_prof.errors import BenchError, DataWarning
 from tirx_prof.terminal import INTERRUPTED
 from tirx_prof.timing.plot import check_plottable, plot
 from tirx_prof.timing.protocol import CACHES, LOADS, TIMERS, Protocol
 from tirx_prof.timing.report import Report
 from tirx_prof.timing.selection import IMPLS_MODES, bench_impls_mode, json_only
+from tirx_prof.timing.side_by_side import Readings, take_readings
 from tirx_prof.timing.sweep import Workload, sweep
 
 
@@ -29,6 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser, *, trace: bool = True) -> Non
             "--trace", metavar="FILE", help="a Perfetto timeline of the first shape"
         )
         parser.add_argument("--capture", metavar="FILE", help="the same as a .tirxprof capture")
+        why = parser.add_argument_group("hardware", "From separate runs, after all timing.")
+        why.add_argument(
+            "--counters",
+            metavar="PRESET",
+            nargs="?",
+            const=DEFAULT_PRESET,
+            help=f"{', '.join(PRESETS)}, or metrics; separate several with commas",
+        )
+        why.add_argument("--stalls", action="store_true", help="PC samples on the source")
     timing = parser.add_argument_group("timing")
     timing.add_argument("--impls", choices=IMPLS_MODES, help="default: TIRX_BENCH_IMPLS, or all")
     timing.add_argument("--timer", choices=TIMERS, help="default: cupti")
@@ -50,6 +67,10 @@ class Program:
         self._trace, self._capture = (
             getattr(arguments, name, None) for name in ("trace", "capture")
         )
+        self._metrics = getattr(arguments, "counters", None)
+        self._stalls = getattr(arguments, "stalls", False)
+        if self._metrics is not None:
+            check_metrics(self._metrics)
         self._json_to_stdout = arguments.json == STDOUT or json_only()
         self._json = None if arguments.json == STDOUT else arguments.json
         self._dumps = Dumps.from_arguments(arguments)
@@ -85,7 +106,8 @@ class Program:
         capture: Callable[[], Capture] | None = None,
     ) -> int:
         """Build and dump, time, and trace; returns the exit code."""
-        with warnings.catch_warnings():
+        lineinfo = getattr(self._arguments, "lineinfo", False)
+        with warnings.catch_warnings(), NvccCallback(lineinfo=True) if lineinfo else nullcontext():
             # The reports that are printed hold these warnings.
             warnings.filterwarnings("ignore", r".*ptxas", CompileWarning)
             warnings.simplefilter("ignore", DataWarning)
@@ -95,11 +117,16 @@ class Program:
                 self.say("no GPU: timing and tracing were skipped")
                 return 0
             report = self.report = self._time(workloads)
+            try:
+                readings = self._read_hardware(workloads, report) if report.complete else {}
+            finally:
+                if self._json_to_stdout:
+                    sys.stdout.write(report.to_json())
             if not report.complete:
                 return INTERRUPTED
             if capture and (self._trace or self._capture):
-                self._write_capture(capture())
-        return 1 if report.failures else 0
+                self._write_capture(capture(), readings.get(workloads[0].name))
+        return 1 if report.failures or None in readings.values() else 0
 
     def _build(self, builds: Iterable[Callable[[], Artifact]]) -> None:
         for artifact in {id(built): built for built in (build() for build in builds)}.values():
@@ -115,11 +142,33 @@ class Program:
         }
         report = sweep(workloads, save=self._save, impls=self._impls, **options)
         self.say(f"\n{report}")
-        if self._json_to_stdout:
-            sys.stdout.write(report.to_json())
         if arguments.plot and report.entries:
             plot(report, arguments.plot)
         return report
+
+    def _read_hardware(
+        self, workloads: Sequence[Workload], report: Report
+    ) -> dict[str, Readings | None]:
+        """By workload; None where CUPTI refused."""
+        found: dict[str, Readings | None] = {}
+        for index, entry in enumerate(report.entries if self._metrics or self._stalls else ()):
+            try:
+                readings = found[entry.name] = take_readings(
+                    next(workload for workload in workloads if workload.name == entry.name),
+                    entry,
+                    report.ceilings,
+                    metrics=self._metrics,
+                    stalls=self._stalls,
+                    cache=self._arguments.cache,
+                )
+            except CuptiError as error:
+                print(text.printable(f"error: {entry.name}: {error}"), file=sys.stderr)
+                found[entry.name] = None
+                continue
+            self.say(f"\n{readings}")
+            report.entries[index] = dataclasses.replace(entry, readings=readings.to_dict())
+            self._save(report)
+        return found
 
     def _save(self, report: Report) -> None:
         forms = (
@@ -131,7 +180,12 @@ class Program:
             if path is not None:
                 write_text(path, render())
 
-    def _write_capture(self, capture: Capture) -> None:
+    def _write_capture(self, capture: Capture, readings: Readings | None) -> None:
+        if readings:
+            counters, samples = readings.counters.get("tirx"), readings.samples.get("tirx")
+            capture = Capture(
+                dataclasses.replace(capture.trace, counters=counters, samples=samples)
+            )
         self.say(f"\n{capture.summary()}")
         if self._capture:
             capture.save(self._capture)

@@ -14,7 +14,7 @@ from tirx_prof.codegen.files import StrPath, write_text
 from tirx_prof.errors import BenchError
 from tirx_prof.timing.result import Result
 
-FORMAT, VERSION = "tirx-prof benchmark", 1
+FORMAT, VERSION = "tirx-prof benchmark", 2
 _MOST_FILE_BYTES = 1 << 29
 _COLUMNS = ("workload", "impl", "time_us", "spread", "tflop_per_s", "gb_per_s", "ceiling_share")
 _RATIO_COLUMNS = ("reference", "ratio", "ratio_low", "ratio_high", "verdict")
@@ -22,12 +22,16 @@ _RATIO_COLUMNS = ("reference", "ratio", "ratio_low", "ratio_high", "verdict")
 
 @dataclass(frozen=True)
 class Entry:
-    """One workload's result, with the work and the least memory traffic of one call."""
+    """One workload's result, with the work and the least memory traffic of one call.
+
+    `readings` holds the counters and stalls of other, untimed calls.
+    """
 
     name: str
     result: Result
     flops: int | None = None
     bytes: int | None = None
+    readings: dict[str, Any] | None = None
 
 
 @dataclass
@@ -78,7 +82,8 @@ class Report:
     def to_json(self) -> str:
         """Everything, raw samples included."""
         workloads = [
-            {"name": e.name, "flops": e.flops, "bytes": e.bytes, **e.result} for e in self.entries
+            {"name": e.name, "flops": e.flops, "bytes": e.bytes, "readings": e.readings, **e.result}
+            for e in self.entries
         ]
         content = {
             "format": FORMAT,
@@ -176,10 +181,10 @@ def load_report(path: StrPath) -> Report:
         raise BenchError(f"{path} is cut short, or is not JSON: {error}") from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise BenchError(f"{path} is not a tirx-prof benchmark result")
-    if content.get("version") != VERSION:
+    if content.get("version") not in range(1, VERSION + 1):
         raise BenchError(
             f"{path} is in result format {content.get('version')!r}, and this release reads "
-            f"format {VERSION}; upgrade tirx-prof"
+            f"formats up to {VERSION}; upgrade tirx-prof"
         )
     try:
         entries = [_entry(dict(workload)) for workload in content["workloads"]]
@@ -206,10 +211,11 @@ def require_distinct(names: Sequence[str], where: str) -> None:
 
 def _entry(workload: dict[str, Any]) -> Entry:
     name, flops, size = (workload.pop(key) for key in ("name", "flops", "bytes"))
+    readings = workload.pop("readings", None)  # version 1 has none
     for impl, time_us in workload["impls"].items():
         rounds = workload["round_samples"][impl]
         if not rounds or not all(0 < value < math.inf for value in (time_us, *rounds)):
             raise ValueError(f"the times of {impl} in {name} are not all positive numbers")
     if not isinstance(workload["subjects"], list):
         raise ValueError(f"the subjects of {name} are not a list")
-    return Entry(name, Result(workload), flops, size)
+    return Entry(name, Result(workload), flops, size, readings)

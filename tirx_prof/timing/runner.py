@@ -12,11 +12,12 @@ import torch
 
 from tirx_prof.codegen.arch import require_gpu
 from tirx_prof.codegen.errors import DeviceError
-from tirx_prof.cupti.library import CuptiError
+from tirx_prof.cupti.l2 import L2_MULTIPLE
+from tirx_prof.cupti.library import CuptiError, hardware_user
 from tirx_prof.errors import BenchError, DataWarning
 from tirx_prof.timing import monitor
 from tirx_prof.timing.check import Check
-from tirx_prof.timing.inputs import L2_MULTIPLE, InputFactory, make_case, prepare_input_groups
+from tirx_prof.timing.inputs import InputFactory, make_case, prepare_input_groups
 from tirx_prof.timing.protocol import CACHES, TIMERS, Protocol, require_choice, require_number
 from tirx_prof.timing.proton import ProtonTimer
 from tirx_prof.timing.result import Result
@@ -98,6 +99,8 @@ def bench(
     builders = {} if bench_impls_mode(impls) == "ours" else dict(references or {})
     if clash := own.keys() & builders.keys():
         raise BenchError(f"{clash.pop()!r} is both in funcs and in references")
+    if user := hardware_user():
+        raise BenchError(f"{user} is running, which slows every kernel; time before or after it")
     gpu = require_gpu()
     if not torch.cuda.is_available():
         raise DeviceError("this torch was built without CUDA, or for a newer driver")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tirx_prof.codegen.arch import require_gpu
+from tirx_prof.cupti.l2 import L2Flush
 
 LONGEST_HOLD_S = 0.2
 
@@ -19,18 +20,16 @@ class Cases:
         self.all = cases
         self._cursor = itertools.cycle(cases)
         self.flushes = flush_bytes > 0
-        if self.flushes:
-            self._filler = torch.ones(-(-flush_bytes // 4), dtype=torch.float32, device="cuda")
-            self._sum = torch.zeros((), dtype=torch.float32, device="cuda")
+        self._flush = L2Flush(flush_bytes) if self.flushes else None
 
     def next(self) -> Any:
         """The case that has waited longest."""
         return next(self._cursor)
 
     def flush(self) -> None:
-        """Fill L2 by reading. Writing would leave dirty lines for the timed kernel to evict."""
-        if self.flushes:
-            torch.sum(self._filler, dim=0, out=self._sum)
+        """Make L2 cold, unless the rotation does."""
+        if self._flush:
+            self._flush()
 
 
 @dataclass

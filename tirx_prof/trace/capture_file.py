@@ -5,6 +5,7 @@ before the second bytes of all, which deflate shrinks well. Nothing in a file is
 """
 
 import dataclasses
+import functools
 import json
 import types
 import typing
@@ -29,7 +30,7 @@ from tirx_prof.trace.model import (
     Values,
 )
 
-FORMAT, VERSION = "tirx-prof capture", 1
+FORMAT, VERSION = "tirx-prof capture", 2
 _MANIFEST = "manifest.json"
 _MOST_MANIFEST_BYTES = 1 << 26
 _LATEST_NS = 1 << 55
@@ -39,6 +40,7 @@ _TABLES: dict[str, type[Table]] = {
     "values": Values,
     "sums": Sums,
 }
+_hints = functools.cache(typing.get_type_hints)
 
 
 def save_trace(trace: Trace, path: StrPath) -> None:
@@ -51,7 +53,7 @@ def save_trace(trace: Trace, path: StrPath) -> None:
         replacing(path) as scratch,
         zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive,
     ):
-        archive.writestr(_MANIFEST, json.dumps(manifest, default=dataclasses.asdict, indent=1))
+        archive.writestr(_MANIFEST, json.dumps(manifest, default=dataclasses.asdict))
         for name, table in tables.items():
             for column, array in table.columns().items():
                 steps = np.diff(array, prepend=array.dtype.type(0))
@@ -87,11 +89,13 @@ def _read(archive: zipfile.ZipFile, path: StrPath) -> Trace:
     _require(archive.getinfo(_MANIFEST).file_size <= _MOST_MANIFEST_BYTES, "manifest size")
     manifest = json.loads(archive.read(_MANIFEST))
     _require(manifest["format"] == FORMAT, "format name")
-    if manifest["version"] != VERSION:
+    if manifest["version"] not in range(1, VERSION + 1):
         raise TraceError(
             f"{path} is in capture format {manifest['version']!r}, and this release reads "
-            f"format {VERSION}; upgrade tirx-prof"
+            f"formats up to {VERSION}; upgrade tirx-prof"
         )
+    if manifest["version"] == 1:
+        manifest = _from_version_1(manifest)
     tables = {}
     for name, kind in _TABLES.items():
         rows, most = manifest["rows"][name], MAX_LANES if kind is Lanes else MAX_RECORDS
@@ -99,11 +103,15 @@ def _read(archive: zipfile.ZipFile, path: StrPath) -> Trace:
             raise TraceError(f"{path} claims {rows} {name}; at most {most} can be read")
         columns = {c: _column(archive, f"{name}/{c}", t, rows) for c, t in kind.dtypes().items()}
         tables[name] = kind(**columns)
-    hints = typing.get_type_hints(Trace)
+    hints = _hints(Trace)
     fields = {n: _typed(manifest[n], hint) for n, hint in hints.items() if n not in _TABLES}
     trace = Trace(**fields, **tables)  # type: ignore[arg-type]
     _check(trace)
     return trace
+
+
+def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    return manifest | {"counters": None, "samples": None}
 
 
 def _column(archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], rows: int) -> Array:
@@ -120,8 +128,10 @@ def _typed(value: Any, hint: Any) -> Any:
         return None if value is None else _typed(value, arguments[0])
     if typing.get_origin(hint) is tuple:
         return tuple(_typed(item, arguments[0]) for item in _typed(value, list))
+    if typing.get_origin(hint) is dict:
+        return {key: _typed(item, arguments[1]) for key, item in _typed(value, dict).items()}
     if dataclasses.is_dataclass(hint) and isinstance(hint, type):
-        return hint(**{n: _typed(value[n], h) for n, h in typing.get_type_hints(hint).items()})
+        return hint(**{n: _typed(value[n], h) for n, h in _hints(hint).items()})
     _require(isinstance(value, int | float if hint is float else hint), f"field {value!r:.40}")
     return value
 

@@ -8,6 +8,9 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tirx_prof.readings.counters import Counters
+from tirx_prof.readings.samples import Samples
+
 Array = NDArray[Any]
 MAX_RECORDS = 1 << 28
 MAX_LANES = 1 << 24
@@ -184,6 +187,8 @@ class Trace:
     device: str | None = None
     slowdown: Slowdown | None = None
     warnings: tuple[str, ...] = ()
+    counters: Counters | None = None  # both of the build without probes
+    samples: Samples | None = None
 
     @property
     def has_cycles(self) -> bool:

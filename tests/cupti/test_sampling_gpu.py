@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+import tirx_prof as tp
+from tests.support import subjects
+from tirx_prof.cupti import CuptiError
+from tirx_prof.kernels import gemm, gemm_workload
+from tirx_prof.kernels.attention.workload import Decode, Prefill
+
+pytestmark = [pytest.mark.gpu, pytest.mark.alone]
+
+
+@pytest.fixture(scope="module")
+def product():
+    return gemm_workload.make_case(gemm.Problem(4096, 4096, 4096))
+
+
+@pytest.mark.parametrize("lineinfo", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("memory", "long_scoreboard"), ("barrier", "barrier")]
+)
+def test_the_planted_line_gets_the_samples_and_the_reason(fault, reason, lineinfo):
+    built = tp.build(subjects.planted(fault), lineinfo=lineinfo)
+    links = torch.randint(0, (1 << 24) - 1, (1 << 24,), dtype=torch.int32, device="cuda")
+    out = torch.zeros(132, 256, dtype=torch.int32, device="cuda")
+    samples = tp.sample(lambda: built(links, out))
+    kernel = samples["planted_kernel"]
+    print(samples, samples.listing("sass"), sep="\n")
+    frame, stalls = next(iter(kernel.by_line().items()))
+    assert frame.line == subjects.line_of(f"planted: {fault}")
+    assert stalls.most_common(1)[0][0] == reason
+    assert stalls[reason] > 0.7 * kernel.samples
+    assert next(iter(kernel.by_region())) == ("slow",)
+    assert samples.total == kernel.samples
+    assert all(
+        it.not_issued[r] <= it.stalls[r] for it in kernel.instructions for r in it.not_issued
+    )
+
+
+@pytest.mark.parametrize("subject", ["gemm", "prefill", "decode"])
+def test_our_kernels_land_on_python_lines(subject, product):
+    run = {
+        "gemm": lambda: lambda: gemm.gemm(product[0], product[1], out=product[2]),
+        "prefill": lambda: Prefill(2, 2048, 16, 16, 128, "bfloat16", 2048, True).prepare().run,
+        "decode": lambda: Decode(16, 4096, 32, 8, 128, "bfloat16", 16).prepare().run,
+    }[subject]()
+    samples = tp.sample(run)
+    print(samples)
+    assert samples[0].name == f"{subject}_kernel"
+    assert samples[0].mapped_share > 0.9
+    assert all(it.sass and it.cuda for it in samples[0].instructions)
+
+
+def test_cublas_has_its_sass(product):
+    samples = tp.sample(lambda: gemm_workload.cublas(product))
+    assert any(it.sass.startswith("HGMMA") for it in samples[0].instructions)
+    assert "SASS" in str(samples)
+
+
+def test_dropped_samples_are_reported(product):
+    with pytest.warns(tp.DataWarning, match="the GPU dropped"):
+        samples = tp.sample(lambda: gemm_workload.cublas(product), period_cycles=32)
+    assert samples.dropped + samples[0].samples == samples.total > samples.dropped > 0
+
+
+def test_an_overflow_is_an_error_and_a_longer_period_mends_it(product):
+    with pytest.raises(CuptiError, match="raise period_cycles"):
+        tp.sample(lambda: gemm_workload.cublas(product), period_cycles=32, repeat=500)
+    samples = tp.sample(lambda: gemm_workload.cublas(product), period_cycles=8192, repeat=500)
+    assert samples.total == samples[0].samples > 10**6
+
+
+def test_an_idle_session_says_so():
+    with pytest.warns(tp.DataWarning, match="nothing was sampled"), tp.SamplingSession():
+        pass

@@ -1,0 +1,198 @@
+"""A chip's metrics: their names, the passes that they need, and their values. Needs no GPU."""
+
+import ctypes
+import difflib
+import functools
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tirx_prof.codegen.arch import find_gpu
+from tirx_prof.cupti.library import CuptiError
+from tirx_prof.cupti.presets import PRESETS
+from tirx_prof.cupti.structs import c_strings, invoke, read_strings
+from tirx_prof.readings.counters import Metric
+
+Metrics = str | Iterable[str]
+DEFAULT_CHIP = "GH100"
+KINDS = ("counter", "ratio", "throughput")  # in the order of CUpti_MetricType
+# What a name without a suffix stands for.
+_SUFFIXES = {
+    "counter": (".sum", ".avg", ".min", ".max"),
+    "ratio": (".pct", ".ratio"),
+    "throughput": (".avg.pct_of_peak_sustained_elapsed",),
+}
+_COMPUTED_BY_NSIGHT = ("launch__", "device__", "derived__", "profiler__", "breakdown:", "group:")
+
+
+class MetricError(CuptiError):
+    """There is no such metric."""
+
+
+@dataclass(frozen=True)
+class MetricInfo:
+    """A metric's base name, to which a suffix such as ".sum" is added."""
+
+    name: str
+    kind: str
+    unit: str
+    description: str
+
+
+class Catalog:
+    """CUPTI's knowledge of one chip, for the length of a `with` block."""
+
+    def __init__(self, chip: str) -> None:
+        known = invoke("ProfilerHostGetSupportedChips")
+        chips = read_strings(known.ppChipNames, known.numChips)
+        if chip.upper() not in chips:
+            raise CuptiError(
+                f"this CUPTI has no counters for the chip {chip!r}; a newer torch brings a newer "
+                f"one. It knows {', '.join(chips)}"
+            )
+        self.chip = chip.upper()
+        self._host = invoke("ProfilerHostInitialize", pChipName=self.chip.encode()).pHostObject
+
+    def __enter__(self) -> "Catalog":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._call("Deinitialize")
+
+    @functools.cached_property
+    def kinds(self) -> dict[str, str]:
+        """The kind of each base name."""
+        answers = {
+            kind: self._call("GetBaseMetrics", metricType=KINDS.index(kind)) for kind in KINDS
+        }
+        return {
+            name: kind
+            for kind, answer in answers.items()
+            for name in read_strings(answer.ppMetricNames, answer.numMetrics)
+        }
+
+    def describe(self, name: str) -> MetricInfo:
+        """Of a name that the chip has."""
+        found = self._call("GetMetricProperties", pMetricName=name.encode())
+        unit, description = ((t or b"").decode() for t in (found.pDimUnit, found.pDescription))
+        return MetricInfo(name, KINDS[found.metricType], unit, description)
+
+    def suffixes(self, base: str) -> list[str]:
+        """All that can follow a base name."""
+        kind = KINDS.index(self.kinds[base])
+        found = self._call("GetSubMetrics", metricType=kind, pMetricName=base.encode())
+        return read_strings(found.ppSubMetrics, found.numOfSubmetrics)
+
+    def resolve(self, wanted: Metrics) -> tuple[tuple[Metric, ...], list[str]]:
+        """The metrics behind names and presets, and those of the presets that this chip lacks."""
+        items = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else wanted
+        labels: dict[str, str] = {}
+        lacking = []
+        for item in items:
+            if not isinstance(item, str):
+                raise MetricError(f"a metric or preset is named by a string, not {item!r}")
+            for name in filter(None, map(str.strip, item.split(","))):
+                preset = PRESETS.get(re.sub("[ _]", "-", name.lower()), {})
+                labels |= {full: label for full, label in preset.items() if self._has(full)}
+                lacking += [full for full in preset if full not in labels]
+                for full in () if preset else self._expand(name):
+                    labels.setdefault(full, "")
+        if not labels:
+            raise MetricError(f"name at least one metric, or a preset: {', '.join(PRESETS)}")
+        return tuple(Metric(n, self.describe(n).unit, it) for n, it in labels.items()), lacking
+
+    def suggest(self, name: str) -> list[str]:
+        """The metrics and presets that a misspelt name is closest to."""
+        name = name[:200]
+        if base := self._split(name)[0]:
+            return difflib.get_close_matches(name, [base + it for it in self.suffixes(base)])
+        stem, dot, suffix = name.lower().partition(".")
+        close = difflib.get_close_matches(stem, [*PRESETS, *self.kinds])
+        return [it + dot + suffix if self._has(it + dot + suffix) else it for it in close]
+
+    def schedule(self, names: Sequence[str]) -> tuple[Any, int]:
+        """The configuration that collects these, and its passes. A catalog makes only one."""
+        self._call("ConfigAddMetrics", ppMetricNames=c_strings(names), numMetrics=len(names))
+        image = ctypes.create_string_buffer(self._call("GetConfigImageSize").configImageSize)
+        fields = {"configImageSize": len(image), "pConfigImage": image}
+        self._call("GetConfigImage", **fields)
+        return image, invoke("ProfilerHostGetNumOfPasses", **fields).numOfPasses
+
+    def evaluate(self, image: Any, index: int, names: Sequence[str]) -> dict[str, float | None]:
+        """The metrics of one range of collected data."""
+        values = (ctypes.c_double * len(names))()
+        self._call(
+            "EvaluateToGpuValues",
+            pCounterDataImage=image,
+            counterDataImageSize=len(image),
+            rangeIndex=index,
+            ppMetricNames=c_strings(names),
+            numMetrics=len(names),
+            pMetricValues=values,
+        )
+        return {n: v if math.isfinite(v) else None for n, v in zip(names, values, strict=True)}
+
+    def _split(self, name: str) -> tuple[str | None, str]:
+        """Some base names have dots of their own."""
+        ends = [len(name), *(dot.start() for dot in re.finditer(r"\.", name[:200]))]
+        end = next((end for end in ends if name[:end] in self.kinds), None)
+        return (None, "") if end is None else (name[:end], name[end:])
+
+    def _has(self, name: str) -> bool:
+        base, suffix = self._split(name)
+        return base is not None and suffix in self.suffixes(base)
+
+    def _expand(self, name: str) -> list[str]:
+        base, suffix = self._split(name)
+        if base and not suffix:
+            return [base + it for it in _SUFFIXES[self.kinds[base]] if self._has(base + it)]
+        if self._has(name):
+            return [name]
+        if name.startswith(_COMPUTED_BY_NSIGHT):
+            raise MetricError(
+                f"{name!r} is not a hardware counter: Nsight Compute works it out itself. "
+                "A build's `resources` has registers, shared memory and blocks per SM"
+            )
+        close = self.suggest(name)
+        hint = f"did you mean {' or '.join(close)}?" if close else "`tirx-prof metrics` lists them"
+        raise MetricError(f"{self.chip} has no metric or preset {name[:200]!r}; {hint}")
+
+    def _call(self, function: str, **fields: Any) -> Any:
+        return invoke(f"ProfilerHost{function}", pHostObject=self._host, **fields)
+
+
+def list_metrics(search: str = "", chip: str | None = None) -> list[MetricInfo]:
+    """The metrics whose name or description has every word of `search`.
+
+    `chip` is one such as "GH100" or "GB100"; by default the GPU's, or Hopper if there is none.
+    """
+    words = search.lower().split()
+    with Catalog(chip or default_chip()) as catalog:
+        found = map(catalog.describe, sorted(catalog.kinds, key=lambda n: ("." in n, n)))
+        return [
+            it for it in found if all(w in f"{it.name} {it.description}".lower() for w in words)
+        ]
+
+
+def check_metrics(wanted: Metrics) -> None:
+    """Raise now for a wrong name. Trouble with CUPTI itself shows when a session starts."""
+    try:
+        with Catalog(default_chip()) as catalog:
+            catalog.resolve(wanted)
+    except MetricError:
+        raise
+    except CuptiError:
+        return
+
+
+def chip_of(device: int) -> str:
+    """CUPTI's name for a GPU's chip."""
+    return str(invoke("DeviceGetChipName", deviceIndex=device).pChipName.decode())
+
+
+def default_chip() -> str:
+    """The current GPU's chip; Hopper where there is no GPU."""
+    gpu = find_gpu()
+    return DEFAULT_CHIP if gpu is None else chip_of(gpu.index)

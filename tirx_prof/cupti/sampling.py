@@ -1,0 +1,136 @@
+"""`SamplingSession` and `sample`: where the warps of any CUDA kernel stall."""
+
+import contextlib
+import ctypes
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from tirx_prof.codegen.arch import require_gpu
+from tirx_prof.codegen.frames import sources_of
+from tirx_prof.cupti.attribution import attribute
+from tirx_prof.cupti.hardware import RESOURCE_DOMAIN, HardwareSession
+from tirx_prof.cupti.l2 import CACHES, L2_MULTIPLE, L2Flush
+from tirx_prof.cupti.library import CuptiError, demangle
+from tirx_prof.cupti.pc_sampler import PcSampler, RawSamples
+from tirx_prof.cupti.structs import ModuleData, ResourceData, invoke
+from tirx_prof.errors import DataWarning
+from tirx_prof.readings.samples import KernelSamples, Samples
+
+MODULE_LOADED, MODULE_PROFILED = 6, 8  # CUpti_CallbackIdResource; the second comes at each launch
+DEFAULT_PERIOD_CYCLES = 512
+_EXPONENTS = range(5, 32)
+
+
+class SamplingSession(HardwareSession):
+    """Samples one warp of each SM every `period_cycles`; afterwards, see `result`."""
+
+    _WHAT, _API = "a sampling session", 1
+    _CALLBACKS: ClassVar = [(RESOURCE_DOMAIN, MODULE_LOADED), (RESOURCE_DOMAIN, MODULE_PROFILED)]
+    # CUPTI does not place the samples of a kernel that it first met while timing or counting.
+    _STARTS_AFRESH = True
+
+    def __init__(
+        self, period_cycles: int = DEFAULT_PERIOD_CYCLES, *, device: int | None = None
+    ) -> None:
+        super().__init__(device)
+        if not isinstance(period_cycles, int) or period_cycles not in (1 << e for e in _EXPONENTS):
+            raise CuptiError(f"period_cycles is a power of two from 32 up, not {period_cycles!r}")
+        self._period_cycles = period_cycles
+        self._result: Samples | None = None
+
+    @property
+    def result(self) -> Samples:
+        """What was sampled, once the `with` block has ended."""
+        if self._result is None:
+            raise CuptiError("there is a result only after the session's block has ended well")
+        return self._result
+
+    def _open(self, cleanup: contextlib.ExitStack) -> None:
+        self._modules: dict[int, bytes] = {}
+        self._builds: dict[int, Any] = {}
+        self._result = None
+        self._sampler = PcSampler(self._context)
+        cleanup.callback(self._sampler.close)
+        self._sampler.start(self._period_cycles.bit_length() - 1)
+
+    def _see(self, domain: int, callback_id: int, address: int) -> None:
+        module = ModuleData.from_address(ResourceData.from_address(address).resourceDescriptor)
+        if module.moduleId not in self._modules and module.pCubin:
+            self._modules[module.moduleId] = ctypes.string_at(module.pCubin, module.cubinSize)
+            self._keep_builds()
+
+    def _keep_builds(self) -> None:
+        """They may be gone by the end. Without TVM loaded there are none."""
+        if artifacts := sys.modules.get("tirx_prof.codegen.artifact"):
+            self._builds = {id(it): it for it in artifacts.live_artifacts()}
+
+    def _finish(self) -> None:
+        with self._on_device():
+            raw = self._sampler.stop()
+        self._keep_builds()
+        self._result = self._describe(raw)
+        self._modules, self._builds = {}, {}
+        for warning in self._result.warnings:
+            warnings.warn(warning, DataWarning, stacklevel=3)
+
+    def _describe(self, raw: RawSamples) -> Samples:
+        cubins = {_checksum(cubin): cubin for cubin in self._modules.values()}
+        kernels, notes = [], []
+        for (checksum, symbol), counts in raw.functions.items():
+            builds = list(self._builds.values())
+            instructions, why = attribute(symbol.decode(), counts, cubins.get(checksum), builds)
+            kernels.append(KernelSamples(demangle(symbol), instructions))
+            notes += [f"{kernels[-1].name} is not mapped to its source: {why}"] if why else []
+        if raw.dropped:
+            notes.append(
+                f"the GPU dropped {raw.dropped} of {raw.total} samples; raise period_cycles"
+            )
+        unplaced = raw.total - raw.dropped - sum(kernel.samples for kernel in kernels)
+        if unplaced:
+            notes.append(f"{unplaced} of {raw.total} samples are in code that CUPTI does not name")
+        if not raw.total:
+            notes.append("nothing was sampled: no kernel ran, or none for a whole period")
+        frames = (f for kernel in kernels for it in kernel.instructions for f in it.frames)
+        return Samples(
+            tuple(sorted(kernels, key=lambda kernel: -kernel.samples)),
+            self._gpu.name,
+            self._period_cycles,
+            raw.total,
+            raw.dropped,
+            unplaced,
+            sources_of(frames),
+            tuple(notes),
+        )
+
+
+def sample(
+    function: Callable[[], Any],
+    *,
+    repeat: int = 1,
+    period_cycles: int = DEFAULT_PERIOD_CYCLES,
+    cache: str = "cold",
+    device: int | None = None,
+) -> Samples:
+    """Call `function` once to warm up, flush L2 if `cache` is "cold", and sample `repeat` calls."""
+    import torch
+
+    if not isinstance(repeat, int) or repeat < 1:
+        raise CuptiError(f"repeat must be a positive integer, not {repeat!r}")
+    if cache not in CACHES:
+        raise CuptiError(f'cache is "cold" or "warm", not {cache!r}')
+    session, gpu = SamplingSession(period_cycles, device=device), require_gpu(device)
+    function()
+    if cache == "cold":
+        with torch.cuda.device(gpu.index):
+            L2Flush(L2_MULTIPLE * gpu.l2_bytes)()
+    with session:
+        for _ in range(repeat):
+            function()
+    return session.result
+
+
+def _checksum(cubin: bytes) -> int:
+    held = ctypes.create_string_buffer(cubin, len(cubin))
+    return int(invoke("GetCubinCrc", cubinSize=len(cubin), cubin=held).cubinCrc)
