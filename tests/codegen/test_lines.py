@@ -63,6 +63,17 @@ def test_a_helper_is_named_after_its_caller():
         assert "links" in load.cuda
 
 
+def test_a_barriers_wait_goes_back_to_the_barrier():
+    built = tp.build(subjects.planted("barrier"), "sm_90a")
+    listing = disassemble(built.cubin, "planted_kernel")
+    (barrier,) = (offset for offset, sass in listing.items() if "BAR.SYNC" in sass.text)
+    counts = {barrier + 16: collections.Counter(barrier=9, barrier_not_issued=4, selected=1)}
+    (waits, goes_on), _ = attribute("planted_kernel", counts, built.cubin, [built])
+    assert (waits.stalls, waits.not_issued) == ({"barrier": 9}, {"barrier": 4})
+    assert waits.frames[-1].line == subjects.line_of("planted: barrier")
+    assert goes_on.stalls == {"selected": 1}
+
+
 def test_a_vectorised_loop_stays_one():
     @T.prim_func
     def copy(A: T.Buffer((128, 4), "float32"), B: T.Buffer((128, 4), "float32")):

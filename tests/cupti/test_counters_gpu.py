@@ -274,7 +274,9 @@ def test_nsight_compute_agrees_and_shows_python(tmp_path):
     ncu = f"ncu --clock-control none --cache-control all -k gemm_kernel -c 1 -o {report}".split()
     ncu += ["--import-source", "yes", "--section", "SourceCounters", "--metrics", ",".join(names)]
     done = python("-m", under_nsight.__name__, "--lineinfo", prefix=ncu)
-    assert "traced 65536 no counters: Nsight or a similar tool is attached" in done.stdout, done
+    assert "traced 65536 no counters: Nsight or a similar tool is attached" in done.stdout, (
+        done.stderr
+    )
     assert re.search(r"counters +missing +Nsight or a similar tool is attached", done.stdout)
 
     def page(*flags):

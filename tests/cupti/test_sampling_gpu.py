@@ -8,6 +8,7 @@ from tirx_prof.kernels import gemm, gemm_workload
 from tirx_prof.kernels.attention.workload import Decode, Prefill
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
+NO_SASS = "ignore:nvjet.* is not mapped to its source"
 
 
 @pytest.fixture(scope="module")
@@ -39,30 +40,37 @@ def test_the_planted_line_gets_the_samples_and_the_reason(fault, reason, lineinf
 
 @pytest.mark.parametrize("subject", ["gemm", "prefill", "decode"])
 def test_our_kernels_land_on_python_lines(subject, product):
-    run = {
-        "gemm": lambda: lambda: gemm.gemm(product[0], product[1], out=product[2]),
-        "prefill": lambda: Prefill(2, 2048, 16, 16, 128, "bfloat16", 2048, True).prepare().run,
-        "decode": lambda: Decode(16, 4096, 32, 8, 128, "bfloat16", 16).prepare().run,
-    }[subject]()
-    samples = tp.sample(run)
-    print(samples)
+    prefill = Prefill(2, 2048, 16, 16, 128, "bfloat16", 2048, True).prepare()
+    decode = Decode(16, 4096, 32, 8, 128, "bfloat16", 16).prepare()
+    runs = {
+        "gemm": lambda: gemm.gemm(product[0], product[1], out=product[2]),
+        "prefill": lambda: prefill.run(return_lse=False),
+        "decode": lambda: decode.run(return_lse=False),
+    }
+    samples = tp.sample(runs[subject])
+    print(samples, samples.listing("sass", 0.02), sep="\n")
     assert samples[0].name == f"{subject}_kernel"
     assert samples[0].mapped_share > 0.9
     assert all(it.sass and it.cuda for it in samples[0].instructions)
 
 
-def test_cublas_has_its_sass(product):
-    samples = tp.sample(lambda: gemm_workload.cublas(product))
-    assert any(it.sass.startswith("HGMMA") for it in samples[0].instructions)
-    assert "SASS" in str(samples)
+@pytest.mark.filterwarnings(NO_SASS)
+def test_other_peoples_kernels_have_their_sass_or_the_reason(product):
+    samples = tp.sample(lambda: (gemm_workload.cublas(product), product[2].cos_()))
+    cublas, cosine = sorted(samples.kernels, key=lambda kernel: "cos_kernel" in kernel.name)
+    assert any("MUFU" in it.sass or "FFMA" in it.sass for it in cosine.instructions)
+    assert cublas.by_reason()["barrier"] > 1000
+    assert all(it.sass for it in cublas.instructions) or cublas.name in samples.warnings[0]
 
 
+@pytest.mark.filterwarnings(NO_SASS)
 def test_dropped_samples_are_reported(product):
     with pytest.warns(tp.DataWarning, match="the GPU dropped"):
         samples = tp.sample(lambda: gemm_workload.cublas(product), period_cycles=32)
     assert samples.dropped + samples[0].samples == samples.total > samples.dropped > 0
 
 
+@pytest.mark.filterwarnings(NO_SASS)
 def test_an_overflow_is_an_error_and_a_longer_period_mends_it(product):
     with pytest.raises(CuptiError, match="raise period_cycles"):
         tp.sample(lambda: gemm_workload.cublas(product), period_cycles=32, repeat=500)

@@ -1,25 +1,27 @@
 """From a sample's offset to its SASS, its CUDA, its Python and its region."""
 
 import collections
-import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from tirx_prof.codegen.cubin import disassemble, kernel_code
+from tirx_prof.codegen.cubin import Sass, disassemble, kernel_code
 from tirx_prof.codegen.errors import Error
 from tirx_prof.codegen.frames import frame_at
-from tirx_prof.readings.samples import Instruction
+from tirx_prof.readings.samples import Instruction, Stalls
 
 if TYPE_CHECKING:
     from tirx_prof.codegen.artifact import Artifact
 
 _NOT_ISSUED = "_not_issued"
 _LONGEST_CUDA = 200
+_INSTRUCTION_BYTES = 16
+_BARRIER = re.compile(r"\bBAR\.(SYNC|RED)|UCGABAR_WAIT")
 
 
 def attribute(
     symbol: str,
-    counts: Mapping[int, collections.Counter[str]],
+    counts: Mapping[int, Stalls],
     cubin: bytes | None,
     builds: Sequence["Artifact"],
 ) -> tuple[tuple[Instruction, ...], str | None]:
@@ -28,51 +30,52 @@ def attribute(
     The source is that of the first of `builds` whose code is that in `cubin`, the one that ran.
     Failing that, it is what the cubin's own line information says.
     """
-    instructions = [_unplaced(offset, reasons) for offset, reasons in sorted(counts.items())]
-    if cubin is None:
-        return tuple(instructions), "CUPTI did not show its cubin"
+    listing: Mapping[int, Sass] = {}
+    build, why = None, None
     try:
+        if cubin is None:
+            raise Error("CUPTI did not show its cubin")
         listing, code = disassemble(cubin, symbol), kernel_code(cubin).get(symbol)
+        if not counts.keys() <= listing.keys():
+            listing = {}
+            raise Error("its cubin does not hold the code that ran, as with cuBLAS's nvjet kernels")
         build = next((b for b in builds if kernel_code(b.cubin).get(symbol, b"") == code), None)
-        for index, instruction in enumerate(instructions):
-            if sass := listing.get(instruction.offset):
-                places = () if build else sass.places
-                frames = tuple(frame_at(file, line, line) for file, line in places)
-                instructions[index] = dataclasses.replace(
-                    instruction, sass=sass.text, frames=frames
-                )
-        if build:
-            instructions = _with_source(instructions, build, symbol)
+        numbers = build.cuda_lines(symbol) if build else {}
+        origins = build.origins if build else {}
     except Error as error:
-        return tuple(instructions), str(error).splitlines()[0]
-    return tuple(instructions), None
-
-
-def _unplaced(offset: int, reasons: collections.Counter[str]) -> Instruction:
-    """CUPTI counts a sample under its reason, and again with a suffix if no warp issued."""
-    ranked = reasons.most_common()
-    return Instruction(
-        offset,
-        {reason: count for reason, count in ranked if not reason.endswith(_NOT_ISSUED)},
-        {r.removesuffix(_NOT_ISSUED): count for r, count in ranked if r.endswith(_NOT_ISSUED)},
-    )
-
-
-def _with_source(
-    instructions: Sequence[Instruction], build: "Artifact", kernel: str
-) -> list[Instruction]:
-    numbers, lines = build.cuda_lines(kernel), build.cuda.split("\n")
-
-    def placed(instruction: Instruction) -> Instruction:
-        if (number := numbers.get(instruction.offset)) is None:
-            return instruction
-        origin = build.origins.get(number)
-        return dataclasses.replace(
-            instruction,
-            cuda_line=number,
-            cuda=lines[number - 1].strip()[:_LONGEST_CUDA],
-            frames=origin.frames if origin else (),
-            regions=origin.regions if origin else (),
+        numbers, origins, why = {}, {}, str(error).splitlines()[0]
+    lines = build.cuda.split("\n") if build else []
+    instructions = []
+    for offset, reasons in sorted(_blame_barriers(counts, listing).items()):
+        sass, number = listing.get(offset), numbers.get(offset)
+        places = sass.places if sass and not build else ()
+        origin = origins.get(number or 0)
+        ranked = reasons.most_common()
+        instructions.append(
+            Instruction(
+                offset,
+                # CUPTI counts a sample under its reason, and again with a suffix if no warp issued.
+                {r: n for r, n in ranked if not r.endswith(_NOT_ISSUED)},
+                {r.removesuffix(_NOT_ISSUED): n for r, n in ranked if r.endswith(_NOT_ISSUED)},
+                sass=sass.text if sass else None,
+                cuda_line=number,
+                cuda=lines[number - 1].strip()[:_LONGEST_CUDA] if number else None,
+                frames=origin.frames if origin else tuple(frame_at(f, n, n) for f, n in places),
+                regions=origin.regions if origin else (),
+            )
         )
+    return tuple(instructions), why
 
-    return [placed(instruction) for instruction in instructions]
+
+def _blame_barriers(counts: Mapping[int, Stalls], listing: Mapping[int, Sass]) -> dict[int, Stalls]:
+    """A warp that waits at a barrier is seen at the next instruction that is no clock read."""
+    moved: dict[int, Stalls] = collections.defaultdict(Stalls)
+    for offset, reasons in counts.items():
+        before = offset - _INSTRUCTION_BYTES
+        while before in listing and "SR_CLOCK" in listing[before].text:
+            before -= _INSTRUCTION_BYTES
+        follows_barrier = before in listing and _BARRIER.search(listing[before].text)
+        for reason, count in reasons.items():
+            is_its_wait = follows_barrier and reason.removesuffix(_NOT_ISSUED) == "barrier"
+            moved[before if is_its_wait else offset][reason] += count
+    return moved

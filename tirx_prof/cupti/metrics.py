@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tirx_prof.codegen.arch import find_gpu
-from tirx_prof.cupti.library import CuptiError
+from tirx_prof.cupti.library import CuptiError, check_unused
 from tirx_prof.cupti.presets import PRESETS
 from tirx_prof.cupti.structs import c_strings, invoke, read_strings
 from tirx_prof.readings.counters import Metric
@@ -194,5 +194,7 @@ def chip_of(device: int) -> str:
 
 def default_chip() -> str:
     """The current GPU's chip; Hopper where there is no GPU."""
-    gpu = find_gpu()
-    return DEFAULT_CHIP if gpu is None else chip_of(gpu.index)
+    if (gpu := find_gpu()) is None:
+        return DEFAULT_CHIP
+    check_unused()  # under Nsight, asking CUPTI about the GPU ends the process
+    return chip_of(gpu.index)
