@@ -81,6 +81,7 @@ class Gpu:
     sm_count: int
     l2_bytes: int
     clock_khz: int
+    uuid: str = ""
 
     @property
     def arch(self) -> str:
@@ -159,6 +160,7 @@ def _describe(index: int) -> Gpu:
         sm_count=attribute("MULTIPROCESSOR_COUNT"),
         l2_bytes=attribute("L2_CACHE_SIZE"),
         clock_khz=attribute("CLOCK_RATE"),
+        uuid=bytes(driver.cuDeviceGetUuid(device)[1].bytes).hex(),
     )
 
 

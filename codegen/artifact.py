@@ -14,6 +14,7 @@ from tirx_prof.codegen.callback import NvccCallback, compile_with_lines
 from tirx_prof.codegen.compiler import Compilation
 from tirx_prof.codegen.cubin import kernel_code
 from tirx_prof.codegen.dumps import Dumps
+from tirx_prof.codegen.entries import device_entries
 from tirx_prof.codegen.errors import CompileError, DeviceError, Error
 from tirx_prof.codegen.lines import (
     Origin,
@@ -130,7 +131,7 @@ def build_artifact(
     functions = tvm_compat.functions(module)
     kernels = dict(compilation.resources)
     for name, function in functions.items():
-        for entry in tvm_compat.device_entries(name, function):
+        for entry in device_entries(name, function):
             if entry.name in kernels:
                 kernels[entry.name] = dataclasses.replace(
                     kernels[entry.name],

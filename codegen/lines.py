@@ -20,6 +20,7 @@ from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.callback import generate_cuda
 from tirx_prof.codegen.compiler import SOURCE_NAME, Compilation, reassemble
 from tirx_prof.codegen.cubin import disassemble
+from tirx_prof.codegen.entries import is_entry
 from tirx_prof.codegen.files import write_text
 from tirx_prof.codegen.frames import Frame, full_path
 from tirx_prof.codegen.tvm_compat import IRModule, Stmt
@@ -60,7 +61,7 @@ def tag_statements(
         if on_device and is_code and frames and regions is not None and not in_vector:
             tags = [tirx.Evaluate(tvm_compat.device_call(_TAG, len(origins), source=""))]
             origins.append(Origin(frames, regions))
-        on_device |= tvm_compat.is_attribute(statement, tvm_compat.DEVICE_ENTRY)
+        on_device |= is_entry(statement)
         in_vector |= getattr(statement, "kind", None) == tirx.ForKind.VECTORIZED
         blocks = [visit(block, on_device, in_vector) for block in tvm_compat.blocks_of(statement)]
         return tvm_compat.sequence(*tags, tvm_compat.with_blocks(statement, blocks))

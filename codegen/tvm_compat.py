@@ -4,7 +4,6 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from tvm.backend.cuda.codegen import register_codegen
 from tvm.backend.cuda.op import cuda_func_call
 from tvm.script.ir_builder import IRBuilder
 
-from tirx_prof.codegen.arch import WARP_THREADS, WARPGROUP_THREADS
 from tirx_prof.codegen.errors import CompileError, DeviceError, Error
 from tirx_prof.codegen.frames import Frame, frame_at
 
@@ -25,14 +23,11 @@ Stmt = Any
 Buffer = Any
 PrimFunc = Any
 IRModule = Any
+Call, TensorLoad = tvm.ir.Call, tvm.ir.TensorLoad
 
 DEVICE_ENTRY = "tirx.device_entry"
 DYNAMIC_SHARED_BYTES = "tirx.dyn_smem_bytes"
 _TVM_FOLDER = f"{Path(tvm.__file__).parent}/"
-
-# Values of ScopeIdDef.scope: which id is counted within which parent.
-_CLUSTER_IN_GRID, _BLOCK_IN_GRID, _BLOCK_IN_CLUSTER = 0, 1, 2
-_WARPGROUP_IN_BLOCK, _WARP_IN_BLOCK, _THREAD_IN_BLOCK = 3, 4, 7
 
 
 def as_module(kernel: PrimFunc | IRModule) -> IRModule:
@@ -244,54 +239,33 @@ def is_attribute(statement: Stmt, key: str) -> bool:
     return isinstance(statement, tirx.AttrStmt) and statement.attr_key == key
 
 
-@dataclass(frozen=True)
-class DeviceEntry:
-    """One kernel of a PrimFunc. Its sizes are expressions that the host evaluates."""
-
-    name: str
-    statement: Stmt
-    blocks: Expr
-    threads: Expr
-    dynamic_shared_bytes: Expr
+def is_loop(statement: Stmt) -> bool:
+    """Whether a thread can run its body more than once."""
+    is_for = isinstance(statement, tirx.For) and statement.kind != tirx.ForKind.THREAD_BINDING
+    return is_for or isinstance(statement, tirx.While)
 
 
-def device_entries(function_name: str, function: PrimFunc) -> list[DeviceEntry]:
-    """The kernels that a PrimFunc launches, under the names that TVM gives them."""
-    found = [s for s in walk(function.body) if is_attribute(s, DEVICE_ENTRY)]
-    return [
-        _describe_entry(f"{function_name}_kernel{f'_{index}' if index else ''}", statement)
-        for index, statement in enumerate(found)
-    ]
+def inside_attributes(statement: Stmt, rewrite: Callable[[Stmt], Stmt]) -> Stmt:
+    """Rewrite what lies below the attributes at the top, such as launch bounds."""
+    if isinstance(statement, tirx.AttrStmt):
+        return with_blocks(statement, [inside_attributes(statement.body, rewrite)])
+    return rewrite(statement)
 
 
-def _describe_entry(name: str, entry: Stmt) -> DeviceEntry:
-    counts: dict[int, Expr] = {}
-    declared_bytes, allocated_bytes = None, 0
-    for statement in walk(entry):
-        if isinstance(statement, tirx.stmt.ScopeIdDefStmt):
-            definition = getattr(statement, "def")
-            if definition.extents is not None:
-                counts.setdefault(int(definition.scope), product(definition.extents))
-        elif is_attribute(statement, DYNAMIC_SHARED_BYTES):
-            declared_bytes = statement.value
-        elif isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "shared.dyn":
-            dtype = tvm.DataType(str(statement.buffer.dtype))
-            bits = dtype.bits * dtype.lanes
-            allocated_bytes = product(statement.buffer.shape) * ((bits + 7) // 8)
-    clustered = counts.get(_CLUSTER_IN_GRID, 1) * counts.get(_BLOCK_IN_CLUSTER, 1)
-    units = {
-        _THREAD_IN_BLOCK: 1,
-        _WARP_IN_BLOCK: WARP_THREADS,
-        _WARPGROUP_IN_BLOCK: WARPGROUP_THREADS,
-    }
-    threads = next((counts[scope] * unit for scope, unit in units.items() if scope in counts), None)
-    return DeviceEntry(
-        name=name,
-        statement=entry,
-        blocks=counts.get(_BLOCK_IN_GRID, clustered),
-        threads=threads,
-        dynamic_shared_bytes=allocated_bytes if declared_bytes is None else declared_bytes,
-    )
+def nodes_in(expression: Expr, kind: type) -> list[Expr]:
+    """The parts of an expression that have a type, inner ones first."""
+    found: list[Expr] = []
+    tvm_ffi.structural_walk(expression, (kind, found.append))
+    return found
+
+
+def calls_in(statement: Stmt) -> list[Expr]:
+    """The calls of ops in a statement's own value or condition."""
+    if isinstance(statement, tirx.Evaluate) and op_name(statement).startswith("tirx.ptx."):
+        return [statement.value]  # some have hundreds of operands
+    is_simple = isinstance(statement, tirx.Evaluate | tirx.Bind | tirx.BufferStore)
+    own = statement.value if is_simple else getattr(statement, "condition", None)
+    return [] if own is None else [call for call in nodes_in(own, Call) if _call_name(call)]
 
 
 def product(extents: Any) -> Expr:

@@ -6,7 +6,7 @@ TVM and torch are loaded on first use, so that a capture opens at once on any ma
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tirx_prof.capture import Capture, export_to_perfetto_trace, load
+from tirx_prof.capture import Capture, export_to_perfetto_trace, load, merge
 from tirx_prof.codegen.errors import (
     CompileError,
     CompileWarning,
@@ -14,7 +14,7 @@ from tirx_prof.codegen.errors import (
     Error,
     ToolchainError,
 )
-from tirx_prof.errors import BenchError, DataWarning, MarkerError, TraceError
+from tirx_prof.errors import BenchError, DataWarning, HangError, MarkerError, TraceError
 from tirx_prof.readings.counters import Counters
 from tirx_prof.readings.samples import Samples
 from tirx_prof.trace.layouts import EventType, decode_tag
@@ -41,6 +41,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "EventType",
+    "HangError",
     "MarkerError",
     "NvccCallback",
     "Profiled",
@@ -54,6 +55,7 @@ __all__ = [
     "export_to_perfetto_trace",
     "list_metrics",
     "load",
+    "merge",
     "profile",
     "sample",
     "timer_end",

@@ -2,11 +2,13 @@
 
 import functools
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from tirx_prof import text
+from tirx_prof.analysis.diagnosis import Diagnosis, diagnose
 from tirx_prof.analysis.summary import Summary, label_lanes, summarize
 from tirx_prof.codegen.files import StrPath, check_writable
 from tirx_prof.errors import DataWarning, TraceError
@@ -16,6 +18,7 @@ from tirx_prof.readings.counters import Counters
 from tirx_prof.readings.samples import Samples
 from tirx_prof.trace.capture_file import load_trace, save_trace
 from tirx_prof.trace.events import list_events
+from tirx_prof.trace.merge import merge_traces
 from tirx_prof.trace.model import Array, Disturbance, Slowdown, Trace
 from tirx_prof.trace.pairing import pair_records, unmatched_warnings
 from tirx_prof.trace.raw import Names, decode_raw
@@ -79,6 +82,10 @@ class Capture:
         """Time for each role and region: a table when printed, also a dict or CSV."""
         return summarize(self.trace, self._events, self.warnings)
 
+    def diagnose(self) -> Diagnosis:
+        """What costs time, the largest gain first: a text when printed, also a sequence."""
+        return diagnose(self.trace, self.pairing, self._events)
+
     def lanes(self) -> dict[str, Array]:
         """A column for each property of the lanes; `pandas.DataFrame` takes the result."""
         labels, index = label_lanes(self.trace)
@@ -129,6 +136,11 @@ class Capture:
 def load(path: StrPath) -> Capture:
     """Open a saved capture. Needs neither TVM nor torch."""
     return Capture(load_trace(path))
+
+
+def merge(captures: Iterable[Capture]) -> Capture:
+    """Several captures, such as those of a job's ranks, on one time axis."""
+    return Capture(merge_traces([capture.trace for capture in captures]))
 
 
 def export_to_perfetto_trace(

@@ -1,19 +1,22 @@
 """`build` and `profile`: a marked kernel without its probes, and with them."""
 
+import contextvars
 import copy
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tirx_prof.capture import Capture
 from tirx_prof.codegen import tvm_compat
-from tirx_prof.codegen.arch import Gpu, require_gpu
+from tirx_prof.codegen.arch import Gpu, capability, require_gpu
 from tirx_prof.codegen.artifact import Artifact, build_artifact
 from tirx_prof.codegen.dumps import Dumps
-from tirx_prof.codegen.errors import CompileWarning, Error
+from tirx_prof.codegen.errors import CompileWarning, DeviceError, Error
 from tirx_prof.codegen.files import StrPath
+from tirx_prof.codegen.frames import sources_of
 from tirx_prof.codegen.resources import KernelResources
 from tirx_prof.codegen.tvm_compat import IRModule, PrimFunc
 from tirx_prof.cupti.activity import ActivityTrace
@@ -23,19 +26,37 @@ from tirx_prof.cupti.metrics import Metrics, check_metrics
 from tirx_prof.cupti.presets import DEFAULT_PRESET
 from tirx_prof.cupti.sampling import sample
 from tirx_prof.errors import MarkerError
+from tirx_prof.probes.authors_regions import describe_regions
+from tirx_prof.probes.automatic import add_markers
 from tirx_prof.probes.collector import Collector
 from tirx_prof.probes.early_reads import count_early_reads
+from tirx_prof.probes.hangs import read_hang
 from tirx_prof.probes.lowering import KernelPlan, check_placement, instrument
 from tirx_prof.probes.markers import erase_markers
 from tirx_prof.probes.regions import tag_with_regions
+from tirx_prof.probes.sites import Filter, make_filter
 from tirx_prof.probes.sizing import check_blocks
+from tirx_prof.probes.watchdog import Watchdog
 from tirx_prof.timing.runner import bench
 from tirx_prof.trace.clock import EARLIER_TICK_NS, HOPPER_TICK_NS, Timer
 from tirx_prof.trace.managed import decode_managed
-from tirx_prof.trace.model import Disturbance, Footprint, Slowdown, Trace
+from tirx_prof.trace.model import Card, Disturbance, Footprint, Slowdown, Trace
+from tirx_prof.trace.places import IKET, KERNEL
 
 MODES = ("trace", "summary")
 _DLPACK_CUDA = 2
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `build` was asked for, markers included; `tirx-prof run` sees only what TVM is given."""
+
+    module: IRModule
+    flags: Sequence[str] = ()
+    ptxas_flags: Sequence[str] = ()
+
+
+current_request = contextvars.ContextVar[Request | None]("request", default=None)
 
 
 def build(
@@ -54,15 +75,19 @@ def build(
     With `lineinfo`, the cubin points tools such as Nsight Compute at the Python source.
     """
     module = tvm_compat.as_module(kernel)
-    return build_artifact(
-        erase_markers(module),
-        arch,
-        dumps=Dumps(source=dump_source, ptx=dump_ptx, sass=dump_sass),
-        flags=flags,
-        ptxas_flags=ptxas_flags,
-        lineinfo=lineinfo,
-        tag=lambda: tag_with_regions(module),
-    )
+    token = current_request.set(Request(module, flags, ptxas_flags))
+    try:
+        return build_artifact(
+            erase_markers(module),
+            arch,
+            dumps=Dumps(source=dump_source, ptx=dump_ptx, sass=dump_sass),
+            flags=flags,
+            ptxas_flags=ptxas_flags,
+            lineinfo=lineinfo,
+            tag=lambda: tag_with_regions(module),
+        )
+    finally:
+        current_request.reset(token)
 
 
 def profile(
@@ -73,20 +98,49 @@ def profile(
     *,
     flags: Sequence[str] = (),
     ptxas_flags: Sequence[str] = (),
+    include: Filter = None,
+    exclude: Filter = None,
+    lanes: str | None = None,
+    hang_timeout: float | None = None,
 ) -> "Profiled":
     """Build a kernel with probes at its markers. Calling the result gives a `Capture`.
 
-    "trace" records each marker; "summary" keeps only each region's total and count.
+    "trace" records each marker; "summary" keeps only each region's total and count. With `auto`,
+    waits and tile primitives get regions too, as far as `include` and `exclude` let them, and
+    `lanes="warp"` records every warp. After `hang_timeout` seconds in one wait, a `HangError` ends
+    the kernel.
     """
-    if mode not in MODES:
-        raise MarkerError(f"mode is {' or '.join(map(repr, MODES))}, not {mode!r}")
-    if auto:
-        raise MarkerError("this release has no automatic regions; mark them with CudaProfiler")
-    return Profiled(tvm_compat.as_module(kernel), mode, arch, flags, ptxas_flags)
+    options = Options(auto, include, exclude, lanes, hang_timeout)
+    return Profiled(tvm_compat.as_module(kernel), mode, arch, flags, ptxas_flags, options)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `profile` that decide what gets probes."""
+
+    auto: bool = False
+    include: Filter = None
+    exclude: Filter = None
+    lanes: str | None = None
+    hang_timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        if not self.auto and (self.include, self.exclude, self.lanes) != (None, None, None):
+            raise MarkerError(
+                "include, exclude and lanes choose among automatic regions: auto=True"
+            )
+        if self.lanes not in (None, "warp"):
+            raise MarkerError(f'lanes is "warp", or None for one a role; not {self.lanes!r}')
+        timeout = self.hang_timeout
+        if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+            raise MarkerError(f"hang_timeout is a positive number of seconds, not {timeout!r}")
 
 
 class Profiled:
-    """A kernel with probes: `artifact` is that build, and `plain` the one without."""
+    """A kernel with probes: `artifact` is that build, and `plain` the one without.
+
+    `places` says where each of its `regions` is, and `skipped` lists the sites that have no probes.
+    """
 
     def __init__(
         self,
@@ -95,26 +149,50 @@ class Profiled:
         arch: str | None,
         flags: Sequence[str],
         ptxas_flags: Sequence[str],
+        options: Options | None = None,
     ) -> None:
+        if mode not in MODES:
+            raise MarkerError(f"mode is {' or '.join(map(repr, MODES))}, not {mode!r}")
         check_placement(module)
-        self.mode = mode
+        self.mode, options = mode, options or Options()
+        wanted = make_filter(options.include, options.exclude)
         self.plain = build(module, arch, flags=flags, ptxas_flags=ptxas_flags)
-        self._instrumented = instrument(module, mode, self.plain.resources)
+        places, marked = describe_regions(module), None
+        if options.auto:
+            each_warp = options.lanes == "warp"
+            marked = add_markers(module, wanted, arrivals=mode == "trace", each_warp=each_warp)
+            module, places = marked.module, [*places, *marked.places]
+        self._hang_timeout_s = options.hang_timeout
+        self._watchdog = None if options.hang_timeout is None else Watchdog()
+        self._instrumented = instrument(module, mode, self.plain.resources, marked, self._watchdog)
         self.regions = list(self._instrumented.regions)
+        self.places = [place for place in places if not place.skipped]
+        self.skipped = [place for place in places if place.skipped]
+        self._sources = sources_of(frame for place in places for frame in place.frames)
         self.artifact = build_artifact(
             self._instrumented.module, self.plain.arch, flags=flags, ptxas_flags=ptxas_flags
         )
         self.disturbance = {plan.name: self._compare(plan) for plan in self._instrumented.kernels}
-        if count_early_reads(self.artifact.ptx):
-            warnings.warn(
-                "a marker directly follows a block or named barrier (bar.sync), and may read the "
-                "clock before the wait. That wait then appears after the marker: in the gap or "
-                "region that follows, not in a region that ends there",
-                CompileWarning,
-                stacklevel=3,
-            )
+        for warning in self._limits(options):
+            warnings.warn(warning, CompileWarning, stacklevel=3)
         self._function: str | None = None
         self._expected_records = 0
+
+    def _limits(self, options: Options) -> Iterator[str]:
+        if count_early_reads(self.artifact.ptx):
+            yield (
+                "a marker directly follows a barrier that the pass cannot see, and may read the "
+                "clock before the wait, which then appears after the marker"
+            )
+        if self.skipped:
+            yield "\n  ".join(["some sites have no probes:", *map(str, self.skipped)])
+        if options.include is not None and not any(
+            place.automatic or place.kind == IKET for place in self.places if place.kind != KERNEL
+        ):
+            yield "include and exclude leave no automatic region"
+        if self._watchdog and self._watchdog.unwatched:
+            names = map(str, self._watchdog.unwatched)
+            yield "\n  ".join(["hang_timeout cannot end these waits, which are not TIRx:", *names])
 
     def __getitem__(self, name: str) -> "Profiled":
         """One function of a module that has several."""
@@ -141,15 +219,37 @@ class Profiled:
         `slowdown=True` also times both builds, which runs the kernel many more times. So do
         `counters`, which are metrics or presets, and `stalls=True`, on the build without probes.
         """
-        gpu = _gpu_of(arguments)
+        gpu = gpu_of(arguments)
         metrics = DEFAULT_PRESET if counters is True else counters or None
         if metrics is not None:
             metrics = list(metrics) if isinstance(metrics, Iterator) else metrics
             check_metrics(metrics)
-        collector = self._collector(gpu, blocks, max_records)
-        name = self._function or self.artifact.default_function
-        with ActivityTrace.scope(f"profiled {name}") as scope, collector.active():
-            self._of(self.artifact)(*arguments)
+        collector = self.collector(gpu, blocks, max_records)
+        with ActivityTrace.scope(f"profiled {self._name}") as scope:
+            self.run(collector, arguments)
+        trace = self.decode(collector, gpu, max_records)
+        if slowdown:
+            trace = dataclasses.replace(trace, slowdown=self._time(collector, arguments))
+        plain = functools.partial(self._of(self.plain), *arguments)
+        scope.capture = Capture(add_readings(trace, plain, gpu.index, metrics, stalls))
+        return scope.capture
+
+    def run(self, collector: Collector, arguments: Sequence[Any]) -> Any:
+        """The first half of a call: launch, and wait. Returns what the function does."""
+        try:
+            with collector.active():
+                returned = self._of(self.artifact)(*arguments)
+            collector.wait()
+        except (DeviceError, RuntimeError):
+            if self._watchdog and self._hang_timeout_s and collector.launches:
+                built_for = capability(self.plain.arch)
+                if hang := read_hang(self._watchdog.watched, self._hang_timeout_s, built_for):
+                    raise hang from None
+            raise
+        return returned
+
+    def decode(self, collector: Collector, gpu: Gpu, max_records: int | None) -> Trace:
+        """The second half."""
         buffers = [
             dataclasses.replace(
                 buffer,
@@ -172,19 +272,20 @@ class Profiled:
         )
         if max_records is None and trace.lanes.lost.any():
             self._expected_records = int((trace.lanes.records + trace.lanes.lost).max())
-        if slowdown:
-            trace = dataclasses.replace(trace, slowdown=self._time(collector, arguments))
-        plain = functools.partial(self._of(self.plain), *arguments)
-        trace = add_readings(trace, plain, gpu.index, metrics, stalls)
-        scope.capture = Capture(trace)
-        return scope.capture
+        offset_ns = collector.finished_ns - trace.origin_ns - int(trace.lanes.end_ns.max())
+        return dataclasses.replace(
+            trace,
+            places=(*self.places, *self.skipped),
+            sources=self._sources,
+            card=Card(gpu.uuid, gpu.sm_count, offset_ns),
+        )
 
     def launcher(self) -> Callable[..., None]:
         """For timing: launches with the probes at work, into one buffer that is never read.
 
         All its calls must have the same grid.
         """
-        return self._launcher(self._collector(require_gpu(), None, None))
+        return self._launcher(self.collector(require_gpu(), None, None))
 
     def _launcher(self, collector: Collector) -> Callable[..., None]:
         function = self._of(self.artifact)
@@ -201,9 +302,10 @@ class Profiled:
         times_us = bench(calls, impls="all")["impls"]
         return Slowdown(times_us["plain"], times_us["profiled"])
 
-    def _collector(
+    def collector(
         self, gpu: Gpu, blocks: Iterable[int] | None, max_records: int | None
     ) -> Collector:
+        """What `run` records into."""
         if max_records is not None and (not isinstance(max_records, int) or max_records < 1):
             raise MarkerError(f"max_records must be a positive integer, not {max_records!r}")
         return Collector(
@@ -212,10 +314,15 @@ class Profiled:
             blocks=check_blocks(blocks),
             max_records=max_records,
             expected_records=self._expected_records,
+            hang_timeout_s=self._hang_timeout_s,
         )
 
+    @property
+    def _name(self) -> str:
+        return self._function or self.artifact.default_function
+
     def _of(self, artifact: Artifact) -> Callable[..., Any]:
-        return artifact[self._function or artifact.default_function]
+        return artifact[self._name]
 
     def _compare(self, plan: KernelPlan) -> Disturbance:
         before, after = (_footprint(a.resources[plan.name]) for a in (self.plain, self.artifact))
@@ -250,6 +357,7 @@ def _footprint(kernel: KernelResources) -> Footprint:
     )
 
 
-def _gpu_of(arguments: Sequence[Any]) -> Gpu:
+def gpu_of(arguments: Sequence[Any]) -> Gpu:
+    """That of the first tensor on one, or else the current one."""
     devices = (a.__dlpack_device__() for a in arguments if hasattr(a, "__dlpack_device__"))
     return require_gpu(next((index for kind, index in devices if kind == _DLPACK_CUDA), None))

@@ -4,6 +4,7 @@ import pytest
 from tvm.script import tirx as T
 
 import tirx_prof as tp
+from tirx_prof.probes.early_reads import count_early_reads
 
 pytestmark = pytest.mark.compiler
 
@@ -25,8 +26,11 @@ def kernel(ends_at_barrier):
 
 
 @pytest.mark.parametrize("mode", ["trace", "summary"])
-def test_only_a_marker_straight_after_a_barrier_is_warned_of(mode):
-    with pytest.warns(tp.CompileWarning, match="may read the clock before the wait"):
-        tp.profile(kernel(ends_at_barrier=True), mode, arch="sm_90a")
+@pytest.mark.parametrize("ends_at_barrier", [False, True])
+def test_no_clock_read_follows_a_barrier_directly(mode, ends_at_barrier):
     with warnings.catch_warnings(action="error", category=tp.CompileWarning):
-        tp.profile(kernel(ends_at_barrier=False), mode, arch="sm_90a")
+        artifact = tp.profile(kernel(ends_at_barrier), mode, arch="sm_90a").artifact
+    assert count_early_reads(artifact.ptx) == 0
+    assert count_early_reads(artifact.ptx.replace("pmevent", "")) == ends_at_barrier
+    after_barrier = artifact.sass.partition("BAR.SYNC")[2]
+    assert after_barrier.index("PMTRIG") < after_barrier.index("SR_CLOCKLO")

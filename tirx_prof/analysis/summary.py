@@ -80,7 +80,7 @@ class Summary:
 
     def __str__(self) -> str:
         trace = self.trace
-        kernels = dict.fromkeys(launch.kernel for launch in trace.launches)
+        kernels = dict.fromkeys(launch.label for launch in trace.launches)
         title = f"{', '.join(kernels)}{f' on {trace.device}' if trace.device else ''}: "
         title += f"{text.duration(int(trace.lanes.end_ns.max()))}, {len(trace.lanes)} lanes"
         title += f", {len(trace.records)} records" if trace.mode == "trace" else ", summary mode"
@@ -91,6 +91,7 @@ class Summary:
         notes = [
             f"probes in {it.kernel}: {it.disturbance}" for it in trace.launches if it.disturbance
         ]
+        notes += [str(place) for place in trace.places if place.skipped]
         notes += [f"slowdown: {trace.slowdown}"] if trace.slowdown else []
         notes += [f"warning: {warning}" for warning in self.warnings]
         table = text.table(header, rows, left=3 - skipped)
@@ -113,7 +114,7 @@ def label_lanes(trace: Trace) -> tuple[list[tuple[str, str]], Array]:
     kind = np.where(lanes.role >= 0, lanes.role, len(trace.roles) + lanes.group)
     keys = lanes.launch * (int(kind.max()) + 1) + kind
     _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    labels = [(trace.launches[lanes.launch[lane]].kernel, trace.role_name(lane)) for lane in first]
+    labels = [(trace.launches[lanes.launch[lane]].label, trace.role_name(lane)) for lane in first]
     distinct = list(dict.fromkeys(labels[index] for index in np.argsort(first)))
     position = {label: index for index, label in enumerate(distinct)}
     return distinct, np.array([position[label] for label in labels])[inverse]

@@ -1,13 +1,14 @@
-"""`tirx-prof report` and `tirx-prof export`."""
+"""`tirx-prof report`, `export` and `merge`."""
 
 import argparse
 import csv
 import json
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tirx_prof.capture import Capture, load
+from tirx_prof.capture import Capture, load, merge
 from tirx_prof.codegen.errors import Error
 from tirx_prof.codegen.files import check_writable
 from tirx_prof.errors import DataWarning
@@ -21,8 +22,8 @@ SAMPLE = Path(__file__).with_name("sample.tirxprof")
 
 
 def add_commands(commands: Any) -> None:
-    """Add both to the command's parser."""
-    report = commands.add_parser("report", help="time for each role and region")
+    """Add them to the command's parser."""
+    report = commands.add_parser("report", help="findings, and time for each role and region")
     add_input_arguments(report)
     form = report.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true")
@@ -41,6 +42,11 @@ def add_commands(commands: Any) -> None:
     )
     export.add_argument("--writer", choices=WRITERS, help="default: by the name of OUT")
     export.set_defaults(run=_export)
+
+    merged = commands.add_parser("merge", help="put captures, such as each rank's, on one timeline")
+    merged.add_argument("files", nargs="+", metavar="FILE")
+    merged.add_argument("-o", "--output", required=True, metavar="OUT", help="as for export")
+    merged.set_defaults(run=_merge)
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,23 +91,37 @@ def _report(arguments: argparse.Namespace) -> None:
             raise Error("this capture has no samples; take it with stalls=True or --stalls")
         print(capture.samples.listing(arguments.stalls))
     elif arguments.json:
-        print(json.dumps(summary.to_dict(), indent=1))
+        print(json.dumps(summary.to_dict() | {"diagnosis": capture.diagnose().to_dict()}, indent=1))
     elif arguments.csv:
         print(summary.to_csv(), end="")
     else:
-        parts = (summary, capture.counters, capture.samples)
+        parts = (capture.diagnose(), summary, capture.counters, capture.samples)
         print(*(part for part in parts if part is not None), sep="\n\n")
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    output = Path(arguments.output)
+    output = _output(arguments.output, [input_path(arguments)])
+    _write(open_capture(arguments), output, arguments.writer)
+
+
+def _merge(arguments: argparse.Namespace) -> None:
+    output = _output(arguments.output, map(Path, arguments.files))
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # the result has them too
+        captures = [load(file) for file in arguments.files]
+    _write(merge(captures), output, None)
+
+
+def _output(name: str, inputs: Iterable[Path]) -> Path:
+    output = Path(name)
     check_writable(output)
-    if output.resolve() == input_path(arguments).resolve():
+    if output.resolve() in (path.resolve() for path in inputs):
         raise Error(f"{output} is the input; choose another name")
-    capture, suffix = open_capture(arguments), output.suffix.lower()
+    return output
+
+
+def _write(capture: Capture, output: Path, writer: str | None) -> None:
+    suffix = output.suffix.lower()
     if suffix == ".tirxprof":
         capture.save(output)
     else:
-        capture.to_perfetto(
-            output, writer=arguments.writer or ("chrome" if suffix == ".json" else "native")
-        )
+        capture.to_perfetto(output, writer=writer or ("chrome" if suffix == ".json" else "native"))

@@ -69,6 +69,8 @@ def _single(mark: Mark) -> bytes:
     event.type, event.track_uuid = int(_TYPES[mark.kind]), mark.track
     if mark.kind != END:
         event.name = mark.name
+    event.flow_ids.extend(mark.arrows_from)
+    event.terminating_flow_ids.extend(mark.arrows_to)
     for name, value in (mark.arguments or {}).items():
         field = {int: "int_value", float: "double_value"}.get(type(value), "string_value")
         event.debug_annotations.add(name=name, **{field: value})

@@ -1,7 +1,7 @@
 """A tree of tracks with the marks on them: what every writer is given."""
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from tirx_prof.errors import TraceError
 from tirx_prof.readings.counters import Counters
+from tirx_prof.trace.arrows import match_arrivals
 from tirx_prof.trace.layouts import BEGIN, END, INSTANT, KIND_BITS, KIND_MASK
 from tirx_prof.trace.model import Array, Trace, starts_of
 from tirx_prof.trace.pairing import UNMATCHED, Pairing
@@ -34,6 +35,8 @@ class Mark(NamedTuple):
     kind: int
     name: str
     arguments: Arguments | None = None
+    arrows_from: Sequence[int] = ()  # numbers of the arrows that start here
+    arrows_to: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class _PlacedTrace:
     first_track: Array  # of each lane
     first_name: int
     offset_ns: int
+    left_out: Array  # a flag for each record
 
 
 class Timeline:
@@ -87,7 +91,10 @@ class Timeline:
         if trace.mode == "summary":
             raise TraceError('a capture in summary mode has no timeline; profile with mode="trace"')
         first_track = self._add_lane_tracks(trace, pairing, parent)
-        self._traces.append(_PlacedTrace(trace, pairing, first_track, len(self.names), offset_ns))
+        left_out = pairing.partner == UNMATCHED
+        placed = _PlacedTrace(trace, pairing, first_track, len(self.names), offset_ns, left_out)
+        self._traces.append(placed)
+        self._add_arrows(placed)
         self.names += map(_encodable, trace.regions)
         lanes, until_ns = trace.lanes, trace.recorded_until_ns()
         if trace.counters:
@@ -119,6 +126,38 @@ class Timeline:
         """The names from the top down to a track."""
         track = self.tracks[number - 1]
         return [*(self.path_of(track.parent) if track.parent != ROOT else []), track.name]
+
+    def _add_arrows(self, placed: _PlacedTrace) -> None:
+        """To an instant at the wait's end, as Perfetto would draw one to a slice's start."""
+        trace, records = placed.trace, placed.trace.records
+        arrows, starts = match_arrivals(trace, placed.pairing), trace.first_records()
+
+        def columns(rows: Array) -> Iterator[tuple[int, int, int]]:
+            lane = np.searchsorted(starts, rows, side="right") - 1
+            track = placed.first_track[lane] + placed.pairing.track[rows]
+            time_ns = records.time_ns[rows] + placed.offset_ns
+            return zip(lane.tolist(), track.tolist(), time_ns.tolist(), strict=True)
+
+        sources, source_of = np.unique(arrows.source, return_inverse=True)
+        numbers: list[list[int]] = [[] for _ in sources]
+        values = trace.values.value[np.searchsorted(trace.values.record, sources)].tolist()
+        woken = []
+        for (lane, track, time_ns), tag, value, own in zip(
+            columns(sources), records.tag[sources].tolist(), values, numbers, strict=True
+        ):
+            is_arrival = tag & KIND_MASK == INSTANT
+            name = _encodable(trace.regions[tag >> KIND_BITS]) if is_arrival else "arrives"
+            self.single_marks.append(Mark(track, time_ns, INSTANT, name, {"value": value}, own))
+            woken.append(_encodable(f"woken by {trace.role_name(lane)}"))
+        placed.left_out[sources[records.tag[sources] & KIND_MASK == INSTANT]] = True
+        for (_, track, time_ns), source in zip(
+            columns(arrows.target), source_of.tolist(), strict=True
+        ):
+            number = len(self.single_marks) + 1
+            numbers[source].append(number)
+            self.single_marks.append(
+                Mark(track, time_ns, INSTANT, woken[source], None, (), [number])
+            )
 
     def _add_counted_launches(
         self, trace: Trace, counters: Counters, parent: int, offset_ns: int
@@ -155,7 +194,7 @@ class Timeline:
         numbered: collections.Counter[tuple[int, ...]] = collections.Counter()
         for lane, launch, sm, block, role, extra in rows:
             repeated = f" #{launch + 1}" if len(trace.launches) > 1 else ""
-            folder((launch,), trace.launches[launch].kernel + repeated)
+            folder((launch,), trace.launches[launch].label + repeated)
             above = (launch, sm) if sm >= 0 else (launch,)
             folder(above, f"SM {sm}")
             home = folder((*above, block), f"block {block}")
@@ -178,7 +217,7 @@ def _batch(placed: _PlacedTrace, starts: Array, rows: slice) -> Batch:
     tag, time_ns = records.tag[rows], records.time_ns[rows]
     with_value = slice(*np.searchsorted(values.record, [rows.start, rows.stop]))
     valued, value = values.record[with_value] - rows.start, values.value[with_value]
-    matched = placed.pairing.partner[rows] != UNMATCHED
+    matched = ~placed.left_out[rows]
     if not matched.all():
         track, tag, time_ns = track[matched], tag[matched], time_ns[matched]
         valued, value = starts_of(matched)[valued[matched[valued]]], value[matched[valued]]

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import ctypes
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ import tvm_ffi
 
 from tirx_prof.codegen.errors import DeviceError, Error
 from tirx_prof.errors import MarkerError, TraceError
+from tirx_prof.probes.hangs import hang_log
 from tirx_prof.probes.lowering import LAUNCH_FIELDS, LAUNCH_HOOK, KernelPlan
 from tirx_prof.probes.sizing import choose_blocks, choose_room
 from tirx_prof.trace.layouts import HEADER_WORDS, PREFIX_WORDS, Header
@@ -48,7 +50,10 @@ class Collector:
         blocks: Sequence[int] | None = None,
         max_records: int | None = None,
         expected_records: int = 0,
+        hang_timeout_s: float | None = None,
     ) -> None:
+        self._hang_timeout_s = hang_timeout_s
+        self.finished_ns = 0  # on the host's clock
         self._plans, self._device = plans, torch.device("cuda", device)
         self._blocks, self._max_records, self._expected = blocks, max_records, expected_records
         self._allocations: list[_Allocation] = []
@@ -68,12 +73,21 @@ class Collector:
         finally:
             _current.reset(token)
 
-    def collect(self) -> list[LaunchBuffer]:
-        """Wait for the GPU and fetch what was written."""
+    @property
+    def launches(self) -> int:
+        """How many kernels the last call got as far as launching."""
+        return self._launches
+
+    def wait(self) -> None:
+        """For the GPU."""
         try:
             torch.cuda.synchronize(self._device)
         except RuntimeError as error:
             raise DeviceError(f"the kernel failed: {str(error).splitlines()[0]}") from None
+        self.finished_ns = time.time_ns()
+
+    def collect(self) -> list[LaunchBuffer]:
+        """Fetch what was written, after `wait`."""
         return [_fetch(allocation) for allocation in self._allocations if len(allocation.blocks)]
 
     def answer(self, kernel: int, grid_blocks: int, threads: int) -> dict[str, int]:
@@ -116,10 +130,10 @@ class Collector:
                 f"no GPU memory is left for the records of {lanes} lanes; record fewer with "
                 'blocks= or max_records=, or use mode="summary"'
             ) from None
-        # Only headers say how much of the rest counts, so only they need clearing.
+        # A trace's headers say how much of the rest counts, so only they need clearing.
         rows = buffer[PREFIX_WORDS:].view(shape)
         buffer[:PREFIX_WORDS].zero_()
-        rows[:, :HEADER_WORDS].zero_()
+        rows[:, : None if plan.sites else HEADER_WORDS].zero_()
         torch.cuda.current_stream(device).synchronize()  # the kernel may run on a stream of TVM's
         fields = {
             "buffer": buffer.data_ptr(),
@@ -129,6 +143,10 @@ class Collector:
             "first_block": int(chosen[0]) if len(chosen) else 0,
             "block_span": span,
         }
+        if self._hang_timeout_s is not None:
+            with torch.cuda.device(device):
+                fields["hang_log"] = hang_log().ctypes.data
+            fields["hang_timeout_ns"] = int(self._hang_timeout_s * 1e9)
         return _Allocation(plan, grid_blocks, chosen, buffer, rows, table, fields)
 
 
@@ -151,9 +169,16 @@ def _fetch(allocation: _Allocation) -> LaunchBuffer:
     for rows in lanes.split(max(1, _GATHER_WORDS // max(width, 1))):
         used = columns < rows[:, Header.WORDS_STORED, None]
         parts.append(rows[:, HEADER_WORDS : HEADER_WORDS + width][used].cpu().numpy())
-    launch = Launch(plan.name, allocation.grid_blocks, plan.lane_unit)
     return LaunchBuffer(
-        launch, allocation.blocks, headers, np.concatenate(parts), plan.regions, plan.sites
+        Launch(plan.name, allocation.grid_blocks, plan.lane_unit, groups=plan.lanes),
+        allocation.blocks,
+        headers,
+        np.concatenate(parts),
+        plan.regions,
+        plan.sites,
+        plan.roles,
+        plan.with_barrier,
+        plan.narrow_sites,
     )
 
 

@@ -15,7 +15,9 @@ _SCALARS = (
     "TVM_LANE_BITS",
     "OVERFLOW_EVENT",
     "PAYLOAD_BITS",
+    "BARRIER_BITS",
     "EPOCH_SHIFT",
+    "HANG_LINES",
     "HEADER_WORDS",
     "PREFIX_WORDS",
 )
@@ -29,7 +31,8 @@ def device_code(file_name: str) -> str:
         {name: getattr(layouts, name) for name in _SCALARS}
         | {f"HEADER_{word.name}": word.value for word in layouts.Header}
         | {f"SUM_{word.name}": word.value for word in layouts.Sum}
-        | {"SUM_WORDS": len(layouts.Sum)}
+        | {f"HANG_{word.name}": word.value for word in layouts.Hang}
+        | {"SUM_WORDS": len(layouts.Sum), "HANG_WORDS": len(layouts.Hang)}
         | {f"TAG_{extra.name}": extra.tag for extra in layouts.Extra}
     )
     definitions = ", ".join(f"{name} = {value}" for name, value in constants.items())
@@ -40,4 +43,5 @@ def device_code(file_name: str) -> str:
 
 def _once(name: str, text: str) -> str:
     guard = f"TIRX_PROF_{name.upper()}"
-    return f"#ifndef {guard}\n#define {guard}\n{text}#endif\n"
+    # The code before ours can be a user's, and need not end its last line.
+    return f"\n#ifndef {guard}\n#define {guard}\n{text}#endif\n"

@@ -1,17 +1,42 @@
-"""Finds markers that read the clock before the barrier above them has made them wait.
+"""Keeps markers from reading the clock before the barrier above them has made them wait.
 
-ptxas emits `bar.sync` as BAR.SYNC.DEFER_BLOCKING, which lets arithmetic and clock reads go ahead.
+At a block, named or cluster barrier, a warp stops at the next instruction that is no clock read.
 """
 
 import itertools
 import re
 
+from tvm import tirx
+
+from tirx_prof.codegen import tvm_compat
+from tirx_prof.codegen.tvm_compat import Stmt
+from tirx_prof.probes.markers import marker_of
+from tirx_prof.probes.statements import is_tile_primitive, may_hold_barrier
+
 _LANDMARKS = re.compile(
-    r"(?P<barrier>\bbar(?:rier)?(?:\.cta)?\.sync\b)"
+    r"(?P<barrier>\bbar(?:rier)?(?:\.cta)?\.sync\b|\bbarrier\.cluster\.wait\b)"
     r"|(?P<clock>%clock64\b)"
     r"|(?P<stop>\b(?:(?:ld|st)\.(?!param|local)|(?:atom|red|cp|mbarrier|wgmma|ldmatrix|stmatrix)\."
-    r"|(?:bra|ret)\b))"
+    r"|(?:bra|ret|pmevent)\b))"
 )
+
+
+def settle_barriers(statement: Stmt) -> Stmt:
+    """With one instruction that does nothing after each barrier."""
+    if getattr(statement, "kind", None) == tirx.ForKind.VECTORIZED:
+        return statement
+    settle = tirx.Evaluate(tvm_compat.device_call("tirx_prof::settle", source=""))
+    blocks = tvm_compat.blocks_of(statement)
+    if not blocks:
+        is_barrier = may_hold_barrier(statement) and not is_tile_primitive(statement)
+        return tvm_compat.sequence(statement, settle) if is_barrier else statement
+    settled = [settle_barriers(block) for block in blocks]
+    if isinstance(statement, tirx.SeqStmt):
+        # Few tile primitives end in a barrier, so only those just before a marker pay.
+        for index, (block, following) in enumerate(itertools.pairwise(blocks)):
+            if marker_of(following) and any(map(is_tile_primitive, tvm_compat.walk(block))):
+                settled[index] = tvm_compat.sequence(settled[index], settle)
+    return tvm_compat.with_blocks(statement, settled)
 
 
 def count_early_reads(ptx: str) -> int:

@@ -4,33 +4,42 @@ The kernel keeps its signature. Before each launch its host code calls `LAUNCH_H
 of the grid, and gets back where the records go.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tvm import tirx
 
 from tirx_prof.codegen import tvm_compat
+from tirx_prof.codegen.arch import WARP_THREADS
+from tirx_prof.codegen.entries import DeviceEntry, is_entry, map_entries
 from tirx_prof.codegen.resources import KernelResources
-from tirx_prof.codegen.tvm_compat import DeviceEntry, Expr, IRModule, PrimFunc, Stmt
+from tirx_prof.codegen.tvm_compat import Expr, IRModule, PrimFunc, Stmt
 from tirx_prof.errors import MarkerError
+from tirx_prof.probes.automatic import Marked
 from tirx_prof.probes.device_code import device_code
+from tirx_prof.probes.early_reads import settle_barriers
+from tirx_prof.probes.lanes import Lanes
 from tirx_prof.probes.markers import Kind, Marker, marker_of, markers_in
-from tirx_prof.probes.profiler import LANE_THREADS, OWN_GROUPS
+from tirx_prof.probes.profiler import LANE_THREADS
 from tirx_prof.probes.regions import RECORDED, Region, RegionWalker, is_hot_loop, most_records
 from tirx_prof.probes.staging import Staging, find_staging
+from tirx_prof.probes.sums import Sums
+from tirx_prof.probes.tending import Tending
+from tirx_prof.probes.watchdog import Watchdog
 from tirx_prof.trace import layouts
 from tirx_prof.trace.model import Site
+from tirx_prof.trace.places import ARRIVALS, WGMMA, Group
 
 LAUNCH_HOOK = "tirx_prof.before_launch"
-# What the hook fills in, in the order of Lane::open in managed.cuh.
-LAUNCH_FIELDS = ("buffer", "room", "groups", "table", "first_block", "block_span")
-MAX_SITES = 64
+# What the hook fills in: the arguments of Lane::open in managed.cuh, and those of the watchdog.
+_LANE_FIELDS = ("buffer", "room", "groups", "table", "first_block", "block_span")
+LAUNCH_FIELDS = (*_LANE_FIELDS, "hang_log", "hang_timeout_ns")
 _KINDS = {Kind.BEGIN: layouts.BEGIN, Kind.END: layouts.END, Kind.INSTANT: layouts.INSTANT}
 
 
 @dataclass(frozen=True)
 class KernelPlan:
-    """What the host must know of one instrumented kernel."""
+    """What the host must know of one instrumented kernel; `LaunchBuffer` explains the last ones."""
 
     name: str
     lane_unit: str
@@ -41,6 +50,10 @@ class KernelPlan:
     value_words: int
     regions: tuple[str, ...]
     sites: tuple[Site, ...]
+    lanes: tuple[Group, ...] = ()
+    roles: tuple[int, ...] = ()
+    with_barrier: tuple[int, ...] = ()
+    narrow_sites: tuple[int, ...] = ()
 
     def groups(self, threads: int) -> int:
         """The lanes of a block."""
@@ -57,38 +70,57 @@ class Instrumented:
     kernels: tuple[KernelPlan, ...]
 
 
-def instrument(module: IRModule, mode: str, plain: Mapping[str, KernelResources]) -> Instrumented:
-    """Lower the markers of every kernel; `plain` describes their build without markers."""
+@dataclass(frozen=True)
+class _Shared:
+    """What the kernels of a module have in common."""
+
+    mode: str
+    regions: tuple[str, ...]
+    roles: list[str]
+    marked: Marked | None
+    watchdog: Watchdog | None
+
+
+def instrument(
+    module: IRModule,
+    mode: str,
+    plain: Mapping[str, KernelResources],
+    marked: Marked | None = None,
+    watchdog: Watchdog | None = None,
+) -> Instrumented:
+    """Lower the markers of every kernel; `plain` describes their build without markers.
+
+    `marked` is given if the module is the result of `add_markers`.
+    """
     functions = tvm_compat.functions(module)
     markers = [m for name in sorted(functions) for m in markers_in(functions[name].body)]
     regions = _names(markers, RECORDED)
-    roles = _names(markers, (Kind.ROLE,))
     if not regions:
         raise MarkerError(
-            "the kernel has no markers: add `prof = CudaProfiler()` and `with prof.region(...)`. "
-            "One that passes its own profiler_buffer is built with tirx_prof.build."
+            "the kernel has no markers: add `prof = CudaProfiler()` and `with prof.region(...)`, "
+            "or pass auto=True. One that passes its own profiler_buffer is built with "
+            "tirx_prof.build."
         )
     if len(regions) > layouts.MAX_EVENTS:
         raise MarkerError(f"{len(regions)} region names; at most {layouts.MAX_EVENTS} are possible")
+    shared = _Shared(mode, regions, list(_names(markers, (Kind.ROLE,))), marked, watchdog)
     plans: list[KernelPlan] = []
 
-    def rewrite(name: str, function: PrimFunc) -> Stmt:
-        entries = iter(tvm_compat.device_entries(name, function))
+    def lower_entry(entry: DeviceEntry) -> Stmt:
+        if not markers_in(entry.statement):
+            return entry.statement
+        lowering = _KernelLowering(entry, plain.get(entry.name), shared)
+        plans.append(lowering.plan)
+        return lowering.launch(len(plans) - 1)
 
-        def lower_entry(statement: Stmt) -> Stmt:
-            if not tvm_compat.is_attribute(statement, tvm_compat.DEVICE_ENTRY):
-                return statement
-            entry = next(entries)
-            if not markers_in(statement):
-                return statement
-            lowering = _KernelLowering(entry, mode, plain.get(entry.name), regions, roles)
-            plans.append(lowering.plan)
-            return lowering.launch(len(plans) - 1)
+    lowered = map_entries(module, lower_entry)
+    return Instrumented(lowered, regions, tuple(shared.roles), tuple(plans))
 
-        return tvm_compat.transform(function.body, lower_entry)
 
-    lowered = tvm_compat.map_functions(module, rewrite)
-    return Instrumented(lowered, regions, roles, tuple(plans))
+def has_probes(function: PrimFunc) -> bool:
+    """Whether a function is the result of `instrument`."""
+    calls = (s for s in tvm_compat.walk(function.body) if tvm_compat.op_name(s).endswith("_packed"))
+    return any(getattr(call.value.args[0], "value", None) == LAUNCH_HOOK for call in calls)
 
 
 def check_placement(module: IRModule) -> None:
@@ -100,7 +132,7 @@ def check_placement(module: IRModule) -> None:
                 f"{tvm_compat.place(statement)}: markers belong after T.device_entry(), "
                 "in the kernel itself or in a @T.inline helper"
             )
-        if not tvm_compat.is_attribute(statement, tvm_compat.DEVICE_ENTRY):
+        if not is_entry(statement):
             for block in tvm_compat.blocks_of(statement):
                 check(block)
 
@@ -111,52 +143,50 @@ def check_placement(module: IRModule) -> None:
 class _KernelLowering:
     """Lowers the markers of one kernel."""
 
-    def __init__(
-        self,
-        entry: DeviceEntry,
-        mode: str,
-        plain: KernelResources | None,
-        regions: tuple[str, ...],
-        roles: tuple[str, ...],
-    ) -> None:
+    def __init__(self, entry: DeviceEntry, plain: KernelResources | None, shared: _Shared) -> None:
         if entry.threads is None or plain is None:
             raise MarkerError(f"{entry.name}: declare the block with T.thread_id([threads])")
-        self._entry, self._regions, self._roles = entry, regions, roles
-        markers = markers_in(entry.statement)
-        self._lanes = _lanes_of(entry)
-        own_groups = int(self._lanes.operands[2]) if self._lanes.name == OWN_GROUPS else None
-        value_words = max((_value_words(m) for m in markers if m.kind in RECORDED), default=0)
-        self._sites, self._nested = _find_sites(entry) if mode == "summary" else ({}, True)
+        self._entry, self._shared, marked = entry, shared, shared.marked
+        self._automatic = {p.region: p for p in marked.places if p.automatic} if marked else {}
+        self._fields = {name: tirx.Var(f"prof_{name}", "int64") for name in LAUNCH_FIELDS}
+        self._lanes = lanes = Lanes(entry, marked.leaders.get(entry.name) if marked else None)
+        self._body = settle_barriers(entry.statement.body)
+        if shared.watchdog:
+            watch = (self._fields["hang_log"], self._fields["hang_timeout_ns"])
+            self._body = shared.watchdog.guard(self._body, *watch, entry.name, lanes.warp_roles)
+        markers = [marker for marker in markers_in(entry.statement) if marker.kind in RECORDED]
+        value_words = max(map(_value_words, markers), default=0)
+        self._with_barrier = {marker.name for marker in markers if marker.barrier is not None}
+        self._sums: Sums | None = None
+        self._tending: Tending | None = None
         self._staging: Staging | None = None
         self._in_hot_loop: set[Stmt] = set()
         storage, reason = "registers", None
-        if mode == "summary":
-            recorder = f"Summer<{max(len(self._sites), 1)}>"
+        if shared.mode == "summary":
+            others = {place.region for place in marked.places} if marked else set()
+            self._sums = sums = Sums(entry, plain, others, lanes.reach)
+            recorder = f"Summer<{sums.wide}, {sums.near}, {max(len(sums.sites), 1)}>"
         else:
-            threads = plain.threads
-            groups = own_groups or (threads and -(-threads // LANE_THREADS[self._lanes.name]))
-            slack_words = _slack_words(entry, value_words)
-            found = find_staging(plain, groups, slack_words)
-            if isinstance(found, Staging):
-                self._staging, storage = found, "shared"
-                sink = f"SharedSink<{found.offset_bytes}, {found.half_words}, {slack_words}>"
-            else:
-                storage, reason, sink = "global", found, "GlobalSink"
-            recorder = f"Tracer<tirx_prof::{sink}>"
-        state_words = 16 + len(layouts.Sum) * len(self._sites)
+            storage, reason, recorder = self._choose_sink(plain, value_words)
+        state_words = 24 + len(layouts.Sum) * (self._sums.near if self._sums else 0)
         self._probe = f"tirx_prof::Probe<tirx_prof::{recorder}, {state_words}>"
         self._state = tirx.decl_buffer((state_words,), "uint64", name="prof_state", scope="local")
-        self._fields = [tirx.Var(f"prof_{name}", "int64") for name in LAUNCH_FIELDS]
+        roles = [lanes.warp_roles[it.thread // WARP_THREADS] for it in lanes.groups if marked]
+        shared.roles.extend(role for role in dict.fromkeys(roles) if role not in shared.roles)
         self.plan = KernelPlan(
             name=entry.name,
-            lane_unit=self._lanes.name,
-            own_groups=own_groups,
+            lane_unit=lanes.unit,
+            own_groups=lanes.count,
             storage=storage,
             fallback_reason=reason,
             most_records=most_records(entry.statement),
             value_words=value_words,
-            regions=_names(markers, RECORDED),
-            sites=tuple(self._sites),
+            regions=self._expected_regions(markers),
+            sites=tuple(self._sums.sites) if self._sums else (),
+            lanes=lanes.groups,
+            roles=tuple(map(shared.roles.index, roles)),
+            with_barrier=tuple(sorted(map(shared.regions.index, self._with_barrier))),
+            narrow_sites=tuple(range(self._sums.wide, self._sums.near)) if self._sums else (),
         )
 
     def launch(self, kernel_index: int) -> Stmt:
@@ -166,26 +196,71 @@ class _KernelLowering:
         return tvm_compat.sequence(
             allocation,
             tirx.Evaluate(tirx.call_packed(LAUNCH_HOOK, kernel_index, *sizes, answer.data)),
-            *(tirx.Bind(field, answer[index]) for index, field in enumerate(self._fields)),
+            *(tirx.Bind(field, answer[index]) for index, field in enumerate(self._fields.values())),
             tvm_compat.with_blocks(self._entry.statement, [self._device_body()]),
+        )
+
+    def _choose_sink(self, plain: KernelResources, value_words: int) -> tuple[str, str | None, str]:
+        if self._shared.marked:
+            self._tending = Tending(self._body, lambda m: 1 + _value_words(m), self._is_idle)
+            slack_words = self._tending.most_words + 3  # and a sync, and a pad
+        else:
+            slack_words = _slack_words(self._entry, value_words)
+        groups = self._lanes.count
+        if groups is None and plain.threads:
+            groups = -(-plain.threads // LANE_THREADS[self._lanes.unit])
+        found = find_staging(plain, groups, slack_words)
+        if not isinstance(found, Staging):
+            return "global", found, "Tracer<tirx_prof::GlobalSink>"
+        self._staging = found
+        sink = f"SharedSink<{found.offset_bytes}, {found.half_words}, {slack_words}>"
+        return "shared", None, f"Tracer<tirx_prof::{sink}>"
+
+    def _is_idle(self, marker: Marker) -> bool:
+        return marker.name in self._automatic and self._automatic[marker.name].kind == WGMMA
+
+    def _expected_regions(self, markers: list[Marker]) -> tuple[str, ...]:
+        """An automatic region may never run. It is missed only if other threads may run it."""
+        doubtful = self._lanes.doubtful_regions()
+        return tuple(
+            name
+            for name in _names(markers, RECORDED)
+            if name not in self._automatic
+            or (name in doubtful and self._automatic[name].kind not in ARRIVALS)
         )
 
     def _device_body(self) -> Stmt:
         finish = self._call("finish")
-        body = tvm_compat.transform(self._entry.statement.body, self._tend_once_if_hot)
+        if self._tending:
+            body = self._tend(self._body, self._tending)
+        elif self._sums:
+            body = self._flush_after_loops(self._body, self._sums)
+        else:
+            body = tvm_compat.transform(self._body, self._tend_once_if_hot)
         body = _around_roles(body, self._call("store_start"), finish)
         body = RegionWalker(self._lower, finish).rewrite(body)
         prologue = [tirx.AllocBuffer(self._state), self._call("reset", with_source=True)]
-        if not self._lanes.operands:
-            prologue.append(self._open(self._lanes))
+        if not self._lanes.marker.operands:
+            prologue.append(self._open(self._lanes.marker))
         if self._staging:
             body = _with_shared_bytes(body, self._staging.end_bytes)
-        # Attributes at the top, such as launch bounds, stay at the top.
-        return _inside_attributes(body, lambda s: tvm_compat.sequence(*prologue, s))
+        return tvm_compat.inside_attributes(body, lambda s: tvm_compat.sequence(*prologue, s))
+
+    def _tend(self, statement: Stmt, tending: Tending) -> Stmt:
+        blocks = [self._tend(block, tending) for block in tvm_compat.blocks_of(statement)]
+        first = [self._call("tend")] if statement in tending.before else []
+        return tvm_compat.sequence(*first, tvm_compat.with_blocks(statement, blocks))
+
+    def _flush_after_loops(self, statement: Stmt, sums: Sums) -> Stmt:
+        if tvm_compat.is_loop(statement):
+            flushes = (self._call("flush", site) for site in sums.near_within(statement))
+            return tvm_compat.sequence(statement, *flushes)
+        blocks = [self._flush_after_loops(block, sums) for block in tvm_compat.blocks_of(statement)]
+        return tvm_compat.with_blocks(statement, blocks)
 
     def _tend_once_if_hot(self, statement: Stmt) -> Stmt:
         """A marker looks after the clock and the room itself, but a hot loop does so for all."""
-        if self.plan.storage == "registers" or not is_hot_loop(statement):
+        if not is_hot_loop(statement):
             return statement
         self._in_hot_loop.update(s for s in tvm_compat.walk(statement) if marker_of(s))
         body = tvm_compat.sequence(self._call("tend"), statement.body)
@@ -196,28 +271,26 @@ class _KernelLowering:
             opening = (self._open(marker), self._call("store_start")) if marker.operands else ()
             return tvm_compat.sequence(*opening)
         if marker.kind is Kind.ROLE:
-            return self._call("role", self._roles.index(marker.name))
-        if self.plan.storage == "registers":
-            index, checked = self._sites[_site(marker, region, self._nested)], not self._nested
+            return self._call("role", self._shared.roles.index(marker.name))
+        if self._sums:
+            index, checked = self._sums.index(marker, region), not self._sums.nested
         else:
-            index, checked = self._regions.index(marker.name), statement not in self._in_hot_loop
+            index = self._shared.regions.index(marker.name)
+            checked = not self._tending and statement not in self._in_hot_loop
         innermost = bool(region and region.innermost)
         # C++ widens the value: TVM would fold a cast of ours into the author's, and lose that.
         value = (marker.operands[0] if marker.operands else 0, _value_words(marker))
-        call = self._call("mark", _KINDS[marker.kind], index, checked, innermost, *value)
-        return tirx.Evaluate(call.value, statement.span)
+        has_barrier = marker.name in self._with_barrier
+        call = self._call(
+            "mark", _KINDS[marker.kind], index, checked, innermost, *value, has_barrier
+        )
+        names_barrier = marker.barrier is not None and not self._sums
+        first = [self._call("name_barrier", marker.barrier)] if names_barrier else []
+        return tvm_compat.sequence(*first, tirx.Evaluate(call.value, statement.span))
 
-    def _open(self, lanes: Marker) -> Stmt:
-        if lanes.name == OWN_GROUPS:
-            leader, group, _ = lanes.operands
-        else:
-            thread = tvm_compat.device_call(
-                "tirx_prof::thread_in_block", source="", returns="uint32"
-            )
-            unit = tirx.const(LANE_THREADS[lanes.name], "uint32")
-            group = thread // unit
-            leader = lanes.operands[0] if lanes.operands else tirx.EQ(thread % unit, 0 * unit)
-        return self._call("open", *self._fields, group, leader)
+    def _open(self, marker: Marker) -> Stmt:
+        fields = (self._fields[name] for name in _LANE_FIELDS)
+        return self._call("open", *fields, *self._lanes.group_and_leader(marker))
 
     def _call(self, method: str, *arguments: Expr, with_source: bool = False) -> Stmt:
         source = device_code("managed.cuh") if with_source else ""
@@ -267,79 +340,11 @@ def _around_roles(body: Stmt, first: Stmt, last: Stmt) -> Stmt:
 
     if (rewritten := inside(body)) is not None:
         return rewritten
-    return _inside_attributes(body, lambda s: tvm_compat.sequence(first, s, last))
-
-
-def _lanes_of(entry: DeviceEntry) -> Marker:
-    """The one way in which a kernel divides its threads into lanes."""
-    chosen: list[Marker] = []
-
-    def shape(marker: Marker) -> tuple[object, ...]:
-        return marker.name, len(marker.operands), [int(count) for count in marker.operands[2:]]
-
-    def visit(statement: Stmt, opened: bool) -> bool:
-        """Whether a thread may have opened its lane by the end of the statement."""
-        marker, blocks = marker_of(statement), tvm_compat.blocks_of(statement)
-        if marker and marker.kind is Kind.LANES:
-            where = tvm_compat.place(statement)
-            if opened and marker.operands:
-                raise MarkerError(
-                    f"{where}: a CudaProfiler with a leader starts its lane, so a thread can come "
-                    "here only once; create it outside loops, and pass it to helpers"
-                )
-            if chosen and shape(marker) != shape(chosen[0]):
-                raise MarkerError(
-                    f"{where}: this CudaProfiler's lanes differ from an earlier one's"
-                )
-            chosen.append(marker)
-            return bool(marker.operands)
-        if isinstance(statement, tirx.IfThenElse):
-            return max(visit(block, opened) for block in blocks)
-        before = opened
-        for block in blocks:
-            opened = visit(block, opened)
-        if opened and not before and isinstance(statement, tirx.For | tirx.While):
-            visit(statement.body, opened)  # the second iteration
-        return opened
-
-    visit(entry.statement, False)
-    return chosen[0] if chosen else Marker(Kind.LANES, "warpgroup")
-
-
-def _site(marker: Marker, region: Region | None, nested: bool) -> Site:
-    if marker.kind is Kind.INSTANT:
-        return Site(marker.name, None, instant=True)
-    return Site(marker.name, region.path[:-1] if nested and region else None)
-
-
-def _find_sites(entry: DeviceEntry) -> tuple[dict[Site, int], bool]:
-    """The sums that summary mode keeps: one for each region under each chain of parents."""
-    seen: list[tuple[Marker, Region | None]] = []
-
-    def note(marker: Marker, statement: Stmt, region: Region | None) -> Stmt:
-        if marker.kind in RECORDED:
-            seen.append((marker, region))
-        return statement
-
-    walker = RegionWalker(note, tirx.Evaluate(0))
-    walker.rewrite(entry.statement.body)
-    sites = dict.fromkeys(_site(*item, walker.properly_nested) for item in seen)
-    if len(sites) > MAX_SITES:
-        raise MarkerError(
-            f"{entry.name} has {len(sites)} regions, and summary mode keeps at most {MAX_SITES} "
-            'in registers; use mode="trace"'
-        )
-    return {site: index for index, site in enumerate(sites)}, walker.properly_nested
+    return tvm_compat.inside_attributes(body, lambda s: tvm_compat.sequence(first, s, last))
 
 
 def _with_shared_bytes(body: Stmt, size_bytes: int) -> Stmt:
     key = tvm_compat.DYNAMIC_SHARED_BYTES
     body = tvm_compat.transform(body, lambda s: s.body if tvm_compat.is_attribute(s, key) else s)
     declaration = tirx.AttrStmt(0, key, tirx.const(size_bytes, "int64"), tirx.Evaluate(0))
-    return _inside_attributes(body, lambda s: tvm_compat.sequence(declaration, s))
-
-
-def _inside_attributes(statement: Stmt, rewrite: Callable[[Stmt], Stmt]) -> Stmt:
-    if isinstance(statement, tirx.AttrStmt):
-        return tvm_compat.with_blocks(statement, [_inside_attributes(statement.body, rewrite)])
-    return rewrite(statement)
+    return tvm_compat.inside_attributes(body, lambda s: tvm_compat.sequence(declaration, s))

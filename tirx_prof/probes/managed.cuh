@@ -10,6 +10,22 @@ TIRX_PROF_INLINE uint64_t read_cycles() {
   return cycles;
 }
 
+TIRX_PROF_INLINE uint32_t read_low_cycles() {
+  uint32_t cycles;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(cycles)::"memory");
+  return cycles;
+}
+
+// The cheapest instruction that the compiler keeps, and that any subset of a warp may run.
+TIRX_PROF_INLINE void settle() { asm volatile("pmevent 7;" ::: "memory"); }
+
+TIRX_PROF_INLINE uint32_t shared_address(uint64_t address) { return address; }
+
+template <class T>
+TIRX_PROF_INLINE uint32_t shared_address(T* pointer) {
+  return __cvta_generic_to_shared(const_cast<const T*>(pointer));
+}
+
 TIRX_PROF_INLINE uint64_t read_ns() {
   uint64_t ns;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns)::"memory");
@@ -110,13 +126,16 @@ template <uint32_t kOffsetBytes, uint32_t kHalfWords, uint32_t kSlackWords>
 struct SharedSink {
   static constexpr uint32_t kFullBytes = 8 * (kHalfWords - kSlackWords);
   static_assert(kHalfWords % 2 == 0 && kOffsetBytes % 16 == 0, "bulk copies move 16-byte units");
-  uint32_t cursor, limit, both_limits, stored;
+  uint32_t cursor, limit, stored;
+
+  static TIRX_PROF_INLINE uint32_t base() {
+    extern __shared__ __align__(16) unsigned char tirx_prof_shared[];
+    return __cvta_generic_to_shared(tirx_prof_shared) + kOffsetBytes;
+  }
 
   TIRX_PROF_INLINE void open(uint32_t group) {
-    extern __shared__ __align__(16) unsigned char tirx_prof_shared[];
-    cursor = __cvta_generic_to_shared(tirx_prof_shared) + kOffsetBytes + group * 16 * kHalfWords;
+    cursor = base() + group * 16 * kHalfWords;
     limit = cursor + kFullBytes;
-    both_limits = 2 * limit + 8 * kHalfWords;
   }
 
   TIRX_PROF_INLINE void put(const Lane& lane, uint32_t low, uint32_t high) {
@@ -144,7 +163,7 @@ struct SharedSink {
           : "memory");
     }
     stored += words;
-    limit = both_limits - limit;
+    limit += (half - base()) % (16 * kHalfWords) ? -8 * kHalfWords : 8 * kHalfWords;
     cursor = limit - kFullBytes;
   }
 
@@ -177,19 +196,22 @@ struct Tracer {
   Lane lane;
   Sink sink;
   uint64_t records, held_cycles;
-  uint32_t epoch;
+  uint32_t epoch, held_barrier;
 
   TIRX_PROF_INLINE void open(uint32_t group) {
     sink.open(group);
     epoch = lane.start.cycles >> EPOCH_SHIFT;
   }
 
-  TIRX_PROF_INLINE void put(uint32_t tag, uint64_t payload) {
+  TIRX_PROF_INLINE void put(uint32_t tag, uint64_t payload, bool has_barrier = false) {
     uint32_t low, high;  // left to itself, the compiler makes three instructions of this one
     asm("{ .reg .b32 h; mov.b64 {%0, h}, %2; mad.lo.u32 %1, h, %3, %4; }"
         : "=&r"(low), "=r"(high) : "l"(payload), "n"(1 << TAG_BITS), "r"(tag));
+    if (has_barrier) high = (high & ~0u >> BARRIER_BITS) + (held_barrier << (29 - BARRIER_BITS));
     sink.put(lane, low, high);
   }
+
+  TIRX_PROF_INLINE void name_barrier(uint32_t address) { held_barrier = address; }
 
   // The rare work: tie the clock to the global timer, and send a full half on its way.
   TIRX_PROF_INLINE void tend(uint64_t cycles) {
@@ -213,15 +235,15 @@ struct Tracer {
   // A begin reads the clock last and an end reads it first, to keep our work out of the region.
   // If no marker lies between the two, even the begin's word waits for the end.
   TIRX_PROF_INLINE void mark(uint32_t kind, uint32_t event, bool tends, bool innermost,
-                             int64_t value, uint32_t value_words) {
+                             int64_t value, uint32_t value_words, bool has_barrier) {
     if (kind == BEGIN && tends) tend(read_cycles());
     put_value(value, value_words);
     const uint64_t cycles = read_cycles();
-    if (innermost && kind == END) put(event << KIND_BITS | BEGIN, held_cycles);
+    if (innermost && kind == END) put(event << KIND_BITS | BEGIN, held_cycles, has_barrier);
     if (innermost && kind == BEGIN) {
       held_cycles = cycles;
     } else {
-      put(event << KIND_BITS | kind, cycles);
+      put(event << KIND_BITS | kind, cycles, has_barrier && kind != END);
     }
     ++records;
     if (kind != BEGIN && tends) tend(cycles);
@@ -235,29 +257,65 @@ struct Tracer {
   }
 };
 
-// mode="summary": sums for each site, stored once at the end.
-template <uint32_t kSites>
+// mode="summary": sums for each site. The author's sites come first, up to kWide. Automatic ones
+// up to kNear have 32 bits, for the length of a loop; the rest add straight to the buffer.
+template <uint32_t kWide, uint32_t kNear, uint32_t kSites>
 struct Summer {
   Lane lane;
-  uint64_t cycles[kSites], count[kSites], opened[kSites];
+  uint64_t cycles[kWide + 1], count[kWide + 1], opened[kWide + 1], held_cycles;
+  uint32_t low_cycles[kNear - kWide + 1], low_count[kNear - kWide + 1];
 
   TIRX_PROF_INLINE void open(uint32_t) {}
   TIRX_PROF_INLINE void tend(uint64_t) {}
 
   // Where the pass has seen that each begin has its end, `opened` stays zero and takes no register.
-  TIRX_PROF_INLINE void mark(uint32_t kind, uint32_t site, bool may_stay_open, bool, int64_t,
-                             uint32_t) {
+  TIRX_PROF_INLINE void mark(uint32_t kind, uint32_t site, bool may_stay_open, bool innermost,
+                             int64_t, uint32_t, bool) {
+    if (site >= kNear) return mark_far(kind, site, may_stay_open && !innermost, innermost);
+    if (site >= kWide) return mark_near(kind, site - kWide);
     if (kind == BEGIN) cycles[site] -= read_cycles();
     if (kind == END) cycles[site] += read_cycles();
     if (kind != BEGIN) ++count[site];
     if (may_stay_open && kind != INSTANT) opened[site] += kind == BEGIN ? 1 : -1;
   }
 
+  TIRX_PROF_INLINE void mark_near(uint32_t kind, uint32_t index) {
+    if (kind == BEGIN) low_cycles[index] -= read_low_cycles();
+    if (kind == END) low_cycles[index] += read_low_cycles();
+    if (kind == END) ++low_count[index];
+  }
+
+  TIRX_PROF_INLINE void mark_far(uint32_t kind, uint32_t site, bool may_stay_open, bool innermost) {
+    const uint64_t now = read_cycles();
+    if (kind == BEGIN && innermost) held_cycles = now;
+    if (kind == BEGIN && !innermost) add(site, SUM_CYCLES, -now);
+    if (kind == END) add(site, SUM_CYCLES, innermost ? now - held_cycles : now);
+    if (kind != BEGIN) add(site, SUM_COUNT, 1);
+    if (may_stay_open && kind != INSTANT) add(site, SUM_OPEN, kind == BEGIN ? 1 : -1);
+  }
+
+  TIRX_PROF_INLINE void add(uint32_t site, uint32_t word, int64_t amount) const {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.global.add.u64 [%0], %1; }"
+                 ::"l"(lane.find_header() + HEADER_WORDS + site * SUM_WORDS + word), "l"(amount),
+                 "r"(lane.lead));
+  }
+
+  // After a site's outermost loop, so that the code of other roles does not carry its sums.
+  TIRX_PROF_INLINE void flush(uint32_t site) {
+    if (low_count[site - kWide]) {
+      add(site, SUM_CYCLES, low_cycles[site - kWide]);
+      add(site, SUM_COUNT, low_count[site - kWide]);
+    }
+    low_cycles[site - kWide] = low_count[site - kWide] = 0;
+  }
+
   TIRX_PROF_INLINE void finish() {
     lane.stamp_end();
+#pragma unroll
+    for (uint32_t site = kWide; site < kNear; ++site) flush(site);
     uint64_t* sums = lane.find_header() + HEADER_WORDS;
 #pragma unroll
-    for (uint32_t site = 0; site < kSites; ++site, sums += SUM_WORDS) {
+    for (uint32_t site = 0; site < kWide; ++site, sums += SUM_WORDS) {
       sums[SUM_CYCLES] = cycles[site];
       sums[SUM_COUNT] = count[site];
       sums[SUM_OPEN] = opened[site];
@@ -291,9 +349,17 @@ struct Probe {
   }
 
   static TIRX_PROF_INLINE void mark(uint64_t* state, uint32_t kind, uint32_t index, bool checked,
-                                    bool innermost, int64_t value, uint32_t value_words) {
-    of(state).mark(kind, index, checked, innermost, value, value_words);
+                                    bool innermost, int64_t value, uint32_t value_words,
+                                    bool has_barrier) {
+    of(state).mark(kind, index, checked, innermost, value, value_words, has_barrier);
   }
+
+  template <class Barrier>
+  static TIRX_PROF_INLINE void name_barrier(uint64_t* state, Barrier barrier) {
+    of(state).name_barrier(shared_address(barrier));
+  }
+
+  static TIRX_PROF_INLINE void flush(uint64_t* state, uint32_t site) { of(state).flush(site); }
 
   static TIRX_PROF_INLINE void tend(uint64_t* state) { of(state).tend(read_cycles()); }
 

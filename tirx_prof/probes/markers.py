@@ -10,7 +10,7 @@ from tirx_prof.codegen.errors import Error
 from tirx_prof.codegen.tvm_compat import Expr, IRModule, Stmt
 from tirx_prof.errors import MarkerError
 
-_OP = "prof.mark"
+_OP, _BARRIER = "prof.mark", "barrier"
 tvm_compat.register_erasable_op(_OP)
 
 
@@ -26,15 +26,21 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Marker:
-    """A marker, as read back from a statement."""
+    """A marker, as read back from a statement. An automatic one can name a `barrier`."""
 
     kind: Kind
     name: str
     operands: tuple[Expr, ...] = ()
+    barrier: Expr | None = None
 
     def call(self) -> Expr:
         """The marker as an expression to evaluate."""
-        return tirx.call_intrin("void", f"tirx.{_OP}", self.kind.value, self.name, *self.operands)
+        operands = self.operands if self.barrier is None else (_BARRIER, self.barrier)
+        return tirx.call_intrin("void", f"tirx.{_OP}", self.kind.value, self.name, *operands)
+
+    def statement(self, span: object) -> Stmt:
+        """The marker at a place in the source."""
+        return tirx.Evaluate(self.call(), span)
 
 
 def misuse(message: str) -> Error:
@@ -47,6 +53,8 @@ def marker_of(statement: Stmt) -> Marker | None:
     if tvm_compat.op_name(statement) != f"tirx.{_OP}":
         return None
     kind, name, *operands = statement.value.args
+    if len(operands) == 2 and getattr(operands[0], "value", None) == _BARRIER:
+        return Marker(Kind(str(kind.value)), str(name.value), barrier=operands[1])
     return Marker(Kind(str(kind.value)), str(name.value), tuple(operands))
 
 

@@ -10,6 +10,7 @@ from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.lines import Tagged, tag_statements
 from tirx_prof.codegen.tvm_compat import IRModule, Stmt
 from tirx_prof.probes.markers import Kind, Marker, erase_markers, marker_of, markers_in
+from tirx_prof.probes.statements import predicate_of
 
 RECORDED = (Kind.BEGIN, Kind.END, Kind.INSTANT)
 _MOST_HOT_RECORDS = 16
@@ -137,7 +138,7 @@ def is_hot_loop(statement: Stmt) -> bool:
     """Whether this is an innermost loop that passes a few markers in every iteration."""
     if not isinstance(statement, tirx.For | tirx.While):
         return False
-    markers = filter(None, map(marker_of, _flatten(statement.body)))
+    markers = filter(None, map(marker_of, flatten(statement.body)))
     inner = (s for s in tvm_compat.walk(statement.body) if isinstance(s, tirx.For | tirx.While))
     return (
         sum(marker.kind in RECORDED for marker in markers) >= 2
@@ -157,10 +158,11 @@ def _is_transparent(statement: Stmt) -> bool:
     return isinstance(statement, tirx.SeqStmt | tirx.AttrStmt)
 
 
-def _flatten(block: Stmt) -> Iterator[Stmt]:
+def flatten(block: Stmt) -> Iterator[Stmt]:
+    """The statements of a block that run one after the other."""
     if _is_transparent(block):
         for inner in tvm_compat.blocks_of(block):
-            yield from _flatten(inner)
+            yield from flatten(inner)
     else:
         yield block
 
@@ -170,7 +172,7 @@ def _markers_within_begins(block: Stmt) -> list[int | None]:
     within: list[int | None] = []
     waiting: dict[str, list[tuple[int, int]]] = {}
     passed = 0
-    for statement in _flatten(block):
+    for statement in flatten(block):
         marker = marker_of(statement)
         if marker and marker.kind is Kind.BEGIN:
             waiting.setdefault(marker.name, []).append((len(within), passed + 1))
@@ -183,10 +185,9 @@ def _markers_within_begins(block: Stmt) -> list[int | None]:
 
 
 def _returns(statement: Stmt) -> bool:
-    return (
-        isinstance(statement, tirx.stmt.Return)
-        or tvm_compat.op_name(statement) == "tirx.thread_return"
-    )
+    exits = ("tirx.thread_return", "tirx.ptx.exit")
+    is_exit = tvm_compat.op_name(statement) in exits and predicate_of(statement) is None
+    return is_exit or isinstance(statement, tirx.stmt.Return)
 
 
 def _leaves_iteration(statement: Stmt) -> bool:
@@ -197,6 +198,11 @@ def _leaves_iteration(statement: Stmt) -> bool:
     )
 
 
+def has_jump(block: Stmt) -> bool:
+    """Whether a `break`, `continue` or `return` lies anywhere within."""
+    return any(_returns(s) or _leaves_iteration(s) for s in tvm_compat.walk(block))
+
+
 def _ends_in_jump(block: Stmt) -> bool:
-    *_, last = _flatten(block)
+    *_, last = flatten(block)
     return _returns(last) or _leaves_iteration(last)

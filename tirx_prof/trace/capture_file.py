@@ -111,7 +111,15 @@ def _read(archive: zipfile.ZipFile, path: StrPath) -> Trace:
 
 
 def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
-    return manifest | {"counters": None, "samples": None}
+    launches = [launch | {"groups": [], "rank": None} for launch in manifest["launches"]]
+    absent: dict[str, Any] = {
+        "counters": None,
+        "samples": None,
+        "places": [],
+        "sources": [],
+        "card": None,
+    }
+    return manifest | absent | {"launches": launches}
 
 
 def _column(archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], rows: int) -> Array:

@@ -30,6 +30,9 @@ OVERFLOW_EVENT = 1
 
 # Managed buffers: `payload_high << 44 | tag << 32 | payload_low`. A marker's payload is its clock.
 PAYLOAD_BITS = 64 - TAG_BITS
+# In an automatic marker that names a barrier, the top of the payload is its number: a named
+# barrier's own, or an mbarrier's address in units of 8 bytes. The rest holds the cycles.
+BARRIER_BITS = 12
 # A lane notes the global timer again whenever its clock has entered a new span of 2**15 cycles.
 EPOCH_SHIFT = 15
 
@@ -75,6 +78,20 @@ class Sum(IntEnum):
     CYCLES = 0
     COUNT = 1
     OPEN = 2  # begins less ends
+
+
+class Hang(IntEnum):
+    """The words of each line of the watchdog's log, whose first word counts the lines."""
+
+    SITE = 0  # index + 1, written last
+    BLOCK = 1
+    THREAD = 2
+    ADDRESS = 3
+    PARITY = 4
+    STATE = 5  # the mbarrier's own 64 bits
+
+
+HANG_LINES = 1 << 14  # more than a GPU has warps
 
 
 def decode_tag(tag: int, num_groups: int) -> tuple[int, int, int, int]:

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tirx_prof.errors import MarkerError
+from tirx_prof.errors import MarkerError, TraceError
 from tirx_prof.trace.clock import SmClocks, Timer
 from tirx_prof.trace.layouts import (
+    BARRIER_BITS,
+    BEGIN,
     FINALIZE,
+    INSTANT,
     KIND_BITS,
     KIND_MASK,
+    MAX_EVENTS,
     PAYLOAD_BITS,
     TAG_BITS,
     TAG_MASK,
@@ -32,6 +36,7 @@ from tirx_prof.trace.model import (
 )
 
 _PAYLOAD_MASK = (1 << PAYLOAD_BITS) - 1
+_BARRIER_SHIFT = PAYLOAD_BITS - BARRIER_BITS
 
 
 @dataclass(frozen=True)
@@ -42,8 +47,11 @@ class LaunchBuffer:
     blocks: Array  # the grid's index of each recorded block
     headers: Array  # int64, a row for each lane of those blocks
     words: Array  # int64, the stored words of one lane after the other
-    regions: tuple[str, ...]  # those that the kernel marks
+    regions: tuple[str, ...]  # those that some recording thread should reach
     sites: tuple[Site, ...] = ()
+    roles: tuple[int, ...] = ()  # for each lane of a block, unless it names its own
+    with_barrier: tuple[int, ...] = ()  # the regions whose markers name one
+    narrow_sites: tuple[int, ...] = ()  # those whose sums have 32 bits
 
 
 def decode_managed(
@@ -160,6 +168,8 @@ class _Decoder:
             within = np.arange(len(markers)) - starts_of(counts)[lane] < cap
             markers, lane, counts = markers[within], lane[within], np.minimum(counts, cap)
         cycles = since_start(markers, lane, Header.START_CYCLES)
+        named = self._naming_barriers(tag[markers])
+        cycles[named] &= (1 << _BARRIER_SHIFT) - 1
         zero = headers[:, Header.START_CYCLES] + clocks.shift(headers[:, Header.START_SM])
         self.records = Records.of(
             len(markers), tag=tag[markers], time_ns=clocks.to_ns(cycles + zero[lane]), cycles=cycles
@@ -171,10 +181,29 @@ class _Decoder:
         value = payload[low] << TAG_BITS >> TAG_BITS
         wide = (tag[low - 1] == Extra.VALUE_HIGH.tag) & (low > starts[lane[carries]])
         value[wide] = payload[low[wide] - 1] << PAYLOAD_BITS | payload[low[wide]]
+        if len(named):
+            value = np.concatenate([value, payload[markers[named]] >> _BARRIER_SHIFT])
+            carries = np.concatenate([carries, named])
+            order = np.argsort(carries, kind="stable")
+            carries, value = carries[order], value[order]
         self.values = Values.of(len(carries), record=carries + first_record, value=value)
         if not self.lanes.lost.any():
             seen = np.flatnonzero(np.bincount(self.records.tag)) >> KIND_BITS
             self._check_reached({regions[event] for event in seen})
+
+    def _naming_barriers(self, tag: Array) -> Array:
+        if not self._buffer.with_barrier:
+            return np.zeros(0, np.int64)
+        if self._lane_cycles.max() >> _BARRIER_SHIFT:
+            raise TraceError("automatic regions cannot time a kernel of more than 2^40 cycles")
+        names_one = np.zeros((MAX_EVENTS, KIND_MASK + 1), bool)
+        names_one[np.ix_(self._buffer.with_barrier, [BEGIN, INSTANT])] = True
+        return np.flatnonzero(names_one.reshape(-1)[tag])
+
+    @property
+    def _lane_cycles(self) -> Array:
+        cycles: Array = self._headers[:, Header.END_CYCLES] - self._headers[:, Header.START_CYCLES]
+        return cycles
 
     def read_sums(self, all_sites: tuple[Site, ...], first_lane: int) -> None:
         """Summary mode."""
@@ -191,6 +220,11 @@ class _Decoder:
                 f"did not end {sites[index].name!r} as often as they began it",
                 "that region's sums",
             )
+        if len(narrow := np.array(self._buffer.narrow_sites, np.int64)):
+            too_long = np.flatnonzero(self._lane_cycles >> 32)
+            balanced[np.ix_(too_long, narrow)] = False
+            why = 'ran for more than 2^32 cycles, which only mode="trace" can time'
+            self._leave_out(self._index[too_long], why, "their busiest automatic regions")
         lane, site = np.nonzero(balanced & (sums[..., Sum.COUNT] > 0))
         self.sums = Sums.of(
             len(lane),
@@ -232,16 +266,19 @@ class _Decoder:
     def _read_lanes(self, clocks: SmClocks, records: Array | int, lost: Array | int) -> None:
         headers = self._headers
         position, group = np.divmod(self._index, self._groups)
+        role = headers[:, Header.ROLE] - 1
+        if self._buffer.roles:
+            role = np.where(role < 0, np.array(self._buffer.roles)[group], role)
         shift = clocks.shift(headers[:, Header.START_SM])
         self.lanes = Lanes.of(
             len(headers),
             block=self._buffer.blocks[position],
             group=group,
             sm=headers[:, Header.START_SM],
-            role=headers[:, Header.ROLE] - 1,
+            role=role,
             start_ns=clocks.to_ns(headers[:, Header.START_CYCLES] + shift),
             end_ns=clocks.to_ns(headers[:, Header.END_CYCLES] + shift),
-            cycles=headers[:, Header.END_CYCLES] - headers[:, Header.START_CYCLES],
+            cycles=self._lane_cycles,
             records=records,
             lost=lost,
         )

@@ -8,8 +8,10 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tirx_prof.codegen.frames import Source
 from tirx_prof.readings.counters import Counters
 from tirx_prof.readings.samples import Samples
+from tirx_prof.trace.places import Group, Place
 
 Array = NDArray[Any]
 MAX_RECORDS = 1 << 28
@@ -161,12 +163,28 @@ class Slowdown:
 
 @dataclass(frozen=True)
 class Launch:
-    """One run of one kernel."""
+    """One run of one kernel. `groups` describes a block's lanes, if the source settles them."""
 
     kernel: str
     blocks: int
     lane_unit: str
     disturbance: Disturbance | None = None
+    groups: tuple[Group, ...] = ()
+    rank: int | None = None
+
+    @property
+    def label(self) -> str:
+        """The kernel's name, after the rank of the process if there were several."""
+        return self.kernel if self.rank is None else f"rank {self.rank}: {self.kernel}"
+
+
+@dataclass(frozen=True)
+class Card:
+    """The GPU of a capture. Its global timer plus `host_offset_ns` is about the host's clock."""
+
+    uuid: str | None  # None once captures of several cards are merged
+    sm_count: int
+    host_offset_ns: int
 
 
 @dataclass(frozen=True)
@@ -189,6 +207,9 @@ class Trace:
     warnings: tuple[str, ...] = ()
     counters: Counters | None = None  # both of the build without probes
     samples: Samples | None = None
+    places: tuple[Place, ...] = ()
+    sources: tuple[Source, ...] = ()
+    card: Card | None = None
 
     @property
     def has_cycles(self) -> bool:

@@ -1,0 +1,125 @@
+import pytest
+
+import tirx_prof as tp
+from tests.support import faults, foreign, subjects
+from tirx_prof.kernels import gemm
+from tirx_prof.trace.places import Group
+
+pytestmark = pytest.mark.compiler
+WAYS = {
+    **dict.fromkeys(("block", "named", "inline", "vote"), "barrier"),
+    **dict.fromkeys(("mbarrier", "try"), "mbarrier"),
+    "cluster": "cluster",
+    "flag": "poll",
+}
+
+
+def auto(kernel, mode="trace", arch="sm_90a", **options):
+    return tp.profile(kernel, mode, auto=True, arch=arch, **options)
+
+
+def lanes_of(profiled):
+    (plan,) = profiled._instrumented.kernels
+    roles = profiled._instrumented.roles
+    return [(roles[role], lane) for role, lane in zip(plan.roles, plan.lanes, strict=True)]
+
+
+@pytest.mark.filterwarnings("error::tirx_prof.CompileWarning")
+@pytest.mark.parametrize(("how", "kind"), WAYS.items())
+def test_each_way_to_wait_is_found_and_none_is_timed_early(how, kind):
+    profiled = auto(foreign.late_warpgroup(how), exclude="arrival")
+    _, wait = profiled.places
+    assert wait.kind == kind
+    assert wait.region == f"foreign.py:{wait.frames[0].line} {wait.frames[0].text}"
+    source = profiled._sources[0].text.split("\n")
+    assert source[wait.frames[0].line - 1].endswith("# the wait")
+
+
+def test_the_gemms_roles_and_sites():
+    profiled = auto(gemm.make_kernel(gemm.Config(), faults.unmarked), "summary")
+    consumer = ("products", "stores")
+    assert lanes_of(profiled) == [
+        ("producer", Group(0, ("loads",))),
+        ("consumer", Group(128, consumer)),
+        ("consumer", Group(256, consumer)),
+    ]
+    found = {place.frames[-1].text: (place.kind, place.drains) for place in profiled.places}
+    assert found["ring.wait()"] == found["ring.acquire()"] == ("mbarrier", False)
+    assert found["wgmma_wait(pending=1)"] == ("wgmma", False)
+    assert found["wgmma_wait()"] == ("wgmma", True)
+    assert found["store.step()"] == ("cp.async.bulk", False)
+    assert "serialized" not in profiled.artifact.ptxas_log
+
+
+def test_the_thread_that_really_runs_a_role_records_it():
+    assert [lane.thread for _, lane in lanes_of(auto(foreign.warp_roles()))] == [32, 127]
+    every = auto(foreign.late_warpgroup("block"), lanes="warp")
+    assert [lane.thread for _, lane in lanes_of(every)] == list(range(0, 256, 32))
+
+
+@pytest.mark.parametrize("mode", ["trace", "summary"])
+def test_blackwell(mode):
+    profiled = auto(foreign.blackwell(), mode, "sm_100a", hang_timeout=1)
+    assert [(role, lane.thread) for role, lane in lanes_of(profiled)] == [
+        ("epilogue", 0),
+        ("consumer", 160),
+        ("producer", 224),
+    ]
+    assert "tcgen05" in {place.kind for place in profiled.places}
+    assert "tcgen05.mma" in profiled.artifact.ptx
+
+
+def test_tile_primitives_iket_and_the_authors_regions():
+    assert [place.kind for place in auto(foreign.tiles()).places] == ["tile", "barrier"] * 2 + [
+        "tile"
+    ]
+    assert auto(foreign.annotated()).regions == ["all", "step", "bar.sync"]
+    line = subjects.line_of("planted: barrier")
+    both = auto(subjects.planted("barrier")).regions
+    assert both == ["mix", "slow", f"subjects.py:{line} T.cuda.cta_sync()"]
+
+
+@pytest.mark.parametrize("style", ["launched", "bound"])
+def test_kernels_without_a_device_entry(style):
+    assert [place.kind for place in auto(foreign.thread_axes(style)).places] == ["barrier"]
+
+
+def test_a_kernel_without_a_wait_still_shows_its_blocks():
+    assert auto(subjects.scale(marked=False)).regions == ["scale_kernel"]
+
+
+def test_a_site_that_cannot_be_wrapped_is_listed():
+    with pytest.warns(tp.CompileWarning, match=r"syncthreads_or.*skipped, as it is a condition"):
+        profiled = auto(foreign.awkward())
+    assert (len(profiled.skipped), len(profiled.regions)) == (1, 1)
+
+
+def test_filters():
+    def texts(**options):
+        return [
+            place.frames[-1].text[:14] for place in auto(foreign.warp_roles(), **options).places
+        ]
+
+    assert texts(include="mbarrier", exclude="empty") == ["ring.full.wait"]
+    line = auto(foreign.warp_roles()).places[0].frames[0].line
+    assert texts(include=[f"foreign.py:{line}", "empty.arrive"]) == [
+        "T.cuda.cta_syn",
+        "ring.empty.arr",
+    ]
+    assert texts(include=lambda place: place.kind == "barrier") == ["T.cuda.cta_syn"]
+    with pytest.warns(tp.CompileWarning, match="leave no automatic region"):
+        texts(include="no such thing")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"include": "wait"}, "auto=True"),
+        ({"auto": True, "exclude": [7]}, "exclude is a string"),
+        ({"auto": True, "lanes": "thread"}, 'lanes is "warp"'),
+        ({"auto": True, "hang_timeout": float("nan")}, "positive number of seconds"),
+    ],
+)
+def test_bad_options(options, cause):
+    with pytest.raises(tp.MarkerError, match=cause):
+        tp.profile(subjects.scale(), **options)

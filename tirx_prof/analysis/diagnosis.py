@@ -1,0 +1,148 @@
+"""A ranked list of what costs a capture's kernels time."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tirx_prof import text
+from tirx_prof.analysis import hardware, overlap, schedule, waiting
+from tirx_prof.analysis.finding import Finding
+from tirx_prof.analysis.launch import LaunchView, least, most
+from tirx_prof.trace import places
+from tirx_prof.trace.arrows import match_arrivals
+from tirx_prof.trace.events import Events
+from tirx_prof.trace.model import Trace
+from tirx_prof.trace.pairing import Pairing
+
+LEAST_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Dependency:
+    """The share of a role's time in waits that another role's arrival ended."""
+
+    role: str
+    waits_on: str
+    share: float
+    is_healthy: bool  # a producer whose pipeline is full
+
+    def __str__(self) -> str:
+        verdict = ", as it should: its pipeline is full" if self.is_healthy else ""
+        return f"{self.role} waits on {self.waits_on} for {self.share:.0%} of its time{verdict}"
+
+
+@dataclass(frozen=True)
+class KernelDiagnosis:
+    """Of one launch of a kernel: the middle one by length. `notes` say what could not be judged."""
+
+    kernel: str
+    launch: int
+    span_ns: int
+    findings: tuple[Finding, ...]
+    dependencies: tuple[Dependency, ...]
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        lines = [text.printable(f"{self.kernel}, {text.duration(self.span_ns)}")]
+        lines += [f"{number}. {finding}" for number, finding in enumerate(self.findings, 1)]
+        if not self.findings:
+            lines.append(f"Nothing was found that costs {LEAST_SHARE:.0%} or more.")
+        remarks = (*map(str, self.dependencies), *self.notes)
+        return "\n".join([*lines, *(text.printable(f"- {remark}") for remark in remarks)])
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A sequence of all kernels' findings, the largest gain first. Prints kernel by kernel."""
+
+    kernels: tuple[KernelDiagnosis, ...]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The same as a list."""
+        found = (finding for kernel in self.kernels for finding in kernel.findings)
+        return sorted(found, key=lambda finding: -finding.gain_ns)
+
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self.findings)
+
+    def __len__(self) -> int:
+        return len(self.findings)
+
+    def __getitem__(self, rank: int) -> Finding:
+        return self.findings[rank]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as JSON's types."""
+        return dict(json.loads(json.dumps(dataclasses.asdict(self))))
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.kernels))
+
+
+def diagnose(trace: Trace, pairing: Pairing, events: Events) -> Diagnosis:
+    """The longest kernel comes first. Kernels of one name and different grids are told apart."""
+    lanes, arrows = trace.lanes, match_arrivals(trace, pairing)
+    recorded, index = np.unique(lanes.launch, return_inverse=True)
+    spans_ns = most(index, lanes.end_ns) - least(index, lanes.start_ns)
+    alike = collections.defaultdict(list)
+    for launch in recorded[np.argsort(spans_ns, kind="stable")].tolist():
+        alike[trace.launches[launch].label, trace.launches[launch].blocks].append(launch)
+    kernels = []
+    for launches in alike.values():
+        launch = launches[(len(launches) - 1) // 2]
+        view = LaunchView(trace, events, launch)
+        wakings = waiting.Wakings.of(view, pairing, arrows)
+        found = [*schedule.find(view), *hardware.find(view)]
+        found += [] if view.has_losses else [*waiting.find(view, wakings), *overlap.find(view)]
+        weighed = sorted((hardware.weigh(view, it) for it in found), key=lambda it: -it.gain_ns)
+        kernels.append(
+            KernelDiagnosis(
+                view.launch.label,
+                launch,
+                view.span_ns,
+                tuple(it for it in weighed if it.share >= LEAST_SHARE),
+                () if view.has_losses else tuple(_dependencies(view, wakings, weighed)),
+                tuple(_notes(view, len(launches))),
+            )
+        )
+    return Diagnosis(tuple(sorted(kernels, key=lambda kernel: -kernel.span_ns)))
+
+
+def _dependencies(
+    view: LaunchView, wakings: waiting.Wakings, findings: list[Finding]
+) -> Iterator[Dependency]:
+    if not len(wakings.lane):
+        return
+    roles = np.array([view.trace.role_name(lane) for lane in view.lanes.tolist()], object)
+    names, role = np.unique(roles, return_inverse=True)
+    waited_ns = np.zeros((len(names), len(names)))
+    np.add.at(waited_ns, (role[wakings.lane], role[wakings.source_lane]), wakings.duration_ns)
+    is_fed = not any(it.kind == "starved" and it.share >= 0.1 for it in findings)
+    for waiter, other in zip(*np.nonzero(waited_ns), strict=True):
+        own = role == waiter
+        if (share := float(waited_ns[waiter, other] / view.lane_time_ns(own))) >= LEAST_SHARE:
+            feeds = bool((view.does(places.LOADS) & ~view.workers)[own].all())
+            yield Dependency(str(names[waiter]), str(names[other]), share, feeds and is_fed)
+
+
+def _notes(view: LaunchView, launches: int) -> Iterator[str]:
+    if launches > 1:
+        yield f"this is the middle one of {launches} launches by length"
+    if busiest := hardware.busiest_unit(view):
+        yield f"the counters show {busiest[0]} at {busiest[1]:.0%} of peak"
+    if (it := view.launch.disturbance) and it.plain.spill_bytes:
+        yield f"the kernel spills {it.plain.spill_bytes} bytes of registers even without probes"
+    if not view.is_whole:
+        yield f"{len(view.blocks)} of {view.launch.blocks} blocks: their balance is not judged"
+    if view.has_losses:
+        yield "records were lost, so waits are not judged"
+    elif not any(place.automatic for place in view.trace.places):
+        yield "with auto=True, every wait is judged"
+    elif not view.is_timeline:
+        yield 'a prologue counts as waiting for data, and epilogues are not judged: mode="trace"'

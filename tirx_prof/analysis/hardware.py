@@ -1,0 +1,93 @@
+"""What counters and samples add to the findings of a timeline."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from tirx_prof.analysis.finding import Finding
+from tirx_prof.analysis.launch import LaunchView
+from tirx_prof.readings.samples import KernelSamples
+from tirx_prof.readings.stall_reasons import explain_stall, main_reasons
+from tirx_prof.trace.places import WAITS
+
+_OF_PEAK = "avg.pct_of_peak_sustained_elapsed"
+_UNITS = {
+    f"sm__pipe_tensor_cycles_active.{_OF_PEAK}": "the tensor cores",
+    f"gpu__dram_throughput.{_OF_PEAK}": "DRAM",
+    f"dram__throughput.{_OF_PEAK}": "DRAM",
+}
+_ADVICE = {
+    "long_scoreboard": "issue the loads that this line needs earlier, several at once, and wider.",
+    "lg_throttle": "fewer and wider global accesses, neighbours on neighbouring data.",
+    "short_scoreboard": "look for bank conflicts (counters=memory), or keep values in registers.",
+    "mio_throttle": "fewer and wider shared accesses, or fewer special functions.",
+    "math_pipe_throttle": "less arithmetic on this line, or a cheaper type.",
+    "membar": "a fence of narrower scope, or fewer stores before it.",
+}
+_WAITING_SASS = ("SYNCS", "MMA", "BAR", "NANOSLEEP")
+_LEAST_SHARE = 0.1
+
+
+def find(view: LaunchView) -> Iterator[Finding]:
+    """Lines that stall without being a wait, which a timeline cannot see."""
+    if (kernel := _samples(view)) is None:
+        return
+    waits = {it.frames[-1:] for it in view.trace.places if it.kind in WAITS}
+    waits |= {
+        it.frames[-1:]
+        for it in kernel.instructions
+        if any(s in (it.sass or "") for s in _WAITING_SASS)
+    }
+    lines = kernel.group(
+        lambda it: [it.frames] if it.frames and it.frames[-1:] not in waits else []
+    )
+    for frames, stalls in lines.items():
+        reason = max(_ADVICE, key=stalls.__getitem__)
+        if (share := stalls[reason] / kernel.samples) >= _LEAST_SHARE:
+            yield view.finding(
+                "stall",
+                f"One line stalls on {reason}",
+                share * view.span_ns,
+                [
+                    f"In {share:.0%} of the samples a warp is here, and {explain_stall(reason)}. "
+                    "The gain assumes that all warps count alike."
+                ],
+                _ADVICE[reason],
+                frames,
+            )
+
+
+def weigh(view: LaunchView, finding: Finding) -> Finding:
+    """No kernel can gain more than the time for which its busiest unit is idle."""
+    evidence, kernel = list(finding.evidence), _samples(view)
+    if kernel and finding.frames and finding.kind not in ("stall", "tail", "slow-block"):
+        stalls = kernel.by_line(with_helpers=True).get(finding.frames[-1])
+        if stalls and stalls.total() >= 0.01 * kernel.samples:
+            share = stalls.total() / kernel.samples
+            evidence.append(
+                f"Without probes this line has {share:.0%} of the samples: {main_reasons(stalls)}."
+            )
+    share = finding.share
+    if (busiest := busiest_unit(view)) and 1 - busiest[1] < share:
+        share = max(1 - busiest[1], 0)
+        evidence.append(
+            f"The counters leave no more to gain: {busiest[0]} at {busiest[1]:.0%} of peak."
+        )
+    return dataclasses.replace(
+        finding, share=share, gain_ns=share * view.span_ns, evidence=tuple(evidence)
+    )
+
+
+def busiest_unit(view: LaunchView) -> tuple[str, float] | None:
+    """Its name and its share of its peak, if the counters have one range of this kernel."""
+    ranges = [it for it in view.trace.counters or () if it.name == view.launch.kernel]
+    values = ranges[0].values if len(ranges) == 1 else {}
+    shares = [
+        (unit, value / 100) for metric, unit in _UNITS.items() if (value := values.get(metric))
+    ]
+    return max(shares, key=lambda item: item[1], default=None)
+
+
+def _samples(view: LaunchView) -> KernelSamples | None:
+    kernels = view.trace.samples.kernels if view.trace.samples else ()
+    found = [it for it in kernels if it.name == view.launch.kernel and it.samples]
+    return found[0] if len(found) == 1 else None

@@ -1,0 +1,169 @@
+"""One launch of a capture, in the terms that findings are made of."""
+
+import functools
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from tirx_prof.analysis.finding import Finding
+from tirx_prof.codegen.frames import Frame
+from tirx_prof.trace import places
+from tirx_prof.trace.arrows import PASSING_CYCLES
+from tirx_prof.trace.events import Events
+from tirx_prof.trace.model import Array, Trace
+
+DATA_WAITS = (places.MBARRIER, places.POLL, places.COPY)
+MEETINGS = (places.BARRIER, places.CLUSTER, places.GRID)
+
+
+class LaunchView:
+    """Arrays here count lanes, blocks and SMs from 0, and time from the launch's start.
+
+    Its rows are events; in summary mode they are sums, with a `count` and without a start.
+    """
+
+    def __init__(self, trace: Trace, events: Events, launch: int) -> None:
+        self.trace, self.launch, all_lanes = trace, trace.launches[launch], trace.lanes
+        self.lanes = lanes = np.flatnonzero(all_lanes.launch == launch)
+        origin_ns = all_lanes.start_ns[lanes].min()
+        self.lane_start_ns = all_lanes.start_ns[lanes] - origin_ns
+        self.lane_end_ns = all_lanes.end_ns[lanes] - origin_ns
+        self.span_ns = max(int(self.lane_end_ns.max()), 1)
+        self.group = all_lanes.group[lanes]
+        self.blocks, first, self.block_of = np.unique(
+            all_lanes.block[lanes], return_index=True, return_inverse=True
+        )
+        self.block_start_ns = least(self.block_of, self.lane_start_ns)
+        self.block_end_ns = most(self.block_of, self.lane_end_ns)
+        sm = all_lanes.sm[lanes][first]
+        self.knows_sms = bool((sm >= 0).all())
+        self.sms, self.sm_of = np.unique(sm if self.knows_sms else self.blocks, return_inverse=True)
+        self.sm_start_ns = least(self.sm_of, self.block_start_ns)
+        self.sm_end_ns = most(self.sm_of, self.block_end_ns)
+        self.is_whole = len(self.blocks) == self.launch.blocks
+        self.has_losses = bool(all_lanes.lost[lanes].any())
+        self.is_timeline = trace.mode == "trace"
+        self._read_rows(events, origin_ns)
+
+    def _read_rows(self, events: Events, origin_ns: int) -> None:
+        trace, lanes = self.trace, self.trace.lanes
+        position = np.full(len(lanes), -1)
+        position[self.lanes] = np.arange(len(self.lanes))
+        if self.is_timeline:
+            rows = np.flatnonzero((position[events.lane] >= 0) & ~events.instant)
+            lane, self.region = events.lane[rows], events.region[rows]
+            self.start_ns, self.duration_ns = (
+                events.start_ns[rows] - origin_ns,
+                events.duration_ns[rows],
+            )
+            self.count, cycles = np.ones(len(rows), np.int64), events.duration_cycles[rows]
+            self.barrier = np.where(events.has_value[rows], events.value[rows], -1)
+        else:
+            rows = np.flatnonzero(position[trace.sums.lane] >= 0)
+            regions = np.array([trace.regions.index(site.name) for site in trace.sites], np.int64)
+            lane, self.region = trace.sums.lane[rows], regions[trace.sums.site[rows]]
+            self.count, cycles = trace.sums.count[rows], trace.sums.cycles[rows]
+            ns_per_cycle = (lanes.end_ns - lanes.start_ns) / np.maximum(lanes.cycles, 1)
+            self.duration_ns = cycles * ns_per_cycle[lane]
+        self.lane = position[lane]
+        passing = np.minimum(PASSING_CYCLES * self.count / np.maximum(cycles, 1), 1)
+        self.blocked_ns = self.duration_ns * (1 - passing)
+
+    @functools.cached_property
+    def places(self) -> list[places.Place | None]:
+        """By region. An author's wait would count twice beside the automatic one within it."""
+        found = {place.region: place for place in self.trace.places if not place.skipped}
+        used = {self.trace.regions[region] for region in np.unique(self.region)}
+        automatic = any(
+            it.automatic and it.kind in places.WAITS for it in map(found.get, used) if it
+        )
+        return [
+            it if it and (it.automatic or not automatic) else None
+            for it in map(found.get, self.trace.regions)
+        ]
+
+    def rows_of(self, kinds: Collection[str], drains: bool = False) -> Array:
+        """A flag for each row."""
+        wanted = [bool(it and it.kind in kinds and (it.drains or not drains)) for it in self.places]
+        return np.array(wanted, bool)[self.region]
+
+    def does(self, work: str) -> Array:
+        """A flag for each lane."""
+        groups = [work in group.work for group in self.launch.groups]
+        return np.array(groups)[self.group] if groups else np.zeros(len(self.lanes), bool)
+
+    @functools.cached_property
+    def workers(self) -> Array:
+        """The lanes whose time is the kernel's. One that only loads for others should wait."""
+        feeds = self.does(places.LOADS) & ~self.does(places.STORES)
+        return next(it for it in (self.does(places.PRODUCTS), ~feeds, feeds) if it.any())
+
+    def per_lane(self, rows: Array, values: Array) -> Array:
+        """The sum over the flagged rows."""
+        return np.bincount(self.lane[rows], values[rows], len(self.lanes))
+
+    def lane_time_ns(self, lanes: Array) -> float:
+        """The sum of the flagged lanes' lengths."""
+        return max(float((self.lane_end_ns - self.lane_start_ns)[lanes].sum()), 1)
+
+    def name(self, lane: int) -> str:
+        """A lane's role, with its first warp if the role has other lanes too."""
+        role = self.trace.role_name(self.lanes[lane])
+        beside = self.lanes[self.block_of == self.block_of[lane]]
+        if sum(self.trace.role_name(other) == role for other in beside) == 1:
+            return role
+        groups, group = self.launch.groups, self.group[lane]
+        return f"{role} at warp {groups[group].thread // 32}" if groups else f"{role} {group}"
+
+    def all_workers_in(self, lane: Array, start_ns: Array, end_ns: Array, weight: Array) -> Array:
+        """For each block, the time in which each worker is in a stretch of weight 1, not of -1."""
+        block = np.tile(self.block_of[lane], 2)
+        time_ns = np.concatenate([start_ns, end_ns])
+        order = np.lexsort((time_ns, block))
+        level, block = np.cumsum(np.concatenate([weight, -weight])[order]), block[order]
+        workers = np.maximum(np.bincount(self.block_of, self.workers), 1)
+        full = (level == workers[block])[:-1]
+        return np.bincount(block[:-1][full], np.diff(time_ns[order])[full], len(self.blocks))
+
+    def gain_ns(self, saved_ns: Array) -> float:
+        """How much sooner the last SM would end if each block were that much shorter."""
+        block_ns = np.bincount(self.sm_of, self.block_end_ns - self.block_start_ns)
+        share = np.bincount(self.sm_of, np.maximum(saved_ns, 0)) / np.maximum(block_ns, 1)
+        return float(
+            self.span_ns - (self.sm_end_ns - share * (self.sm_end_ns - self.sm_start_ns)).max()
+        )
+
+    def frames(self, region: int | None = None) -> tuple[Frame, ...]:
+        """Those of a region; without one, the kernel's first line that has a region."""
+        regions = np.unique(self.region) if region is None else [region]
+        found = [it.frames for it in (self.places[r] for r in regions) if it and it.frames]
+        if region is not None or not found:
+            return found[0] if found else ()
+        return (min((frames[0] for frames in found), key=lambda frame: frame.line),)
+
+    def finding(
+        self,
+        kind: str,
+        title: str,
+        gain_ns: float,
+        evidence: Sequence[str],
+        advice: str,
+        frames: tuple[Frame, ...],
+    ) -> Finding:
+        """About this launch."""
+        share = gain_ns / self.span_ns
+        return Finding(
+            kind, self.launch.label, title, gain_ns, share, tuple(evidence), advice, frames
+        )
+
+
+def most(index: Array, values: Array) -> Array:
+    """The largest value for each index; every index up to the largest occurs."""
+    found = np.full(index.max() + 1, values.min())
+    np.maximum.at(found, index, values)
+    return found
+
+
+def least(index: Array, values: Array) -> Array:
+    """The smallest, likewise."""
+    return -most(index, -values)

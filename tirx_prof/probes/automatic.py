@@ -1,0 +1,162 @@
+"""The pass that puts markers into a kernel that has none, or has only some."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tirx_prof.codegen import tvm_compat
+from tirx_prof.codegen.entries import DeviceEntry, device_entries, map_entries
+from tirx_prof.codegen.tvm_compat import IRModule, Stmt
+from tirx_prof.probes import statements
+from tirx_prof.probes.iket import IketRanges
+from tirx_prof.probes.markers import Kind, Marker, marker_of, markers_in
+from tirx_prof.probes.reach import Reach, Unknown
+from tirx_prof.probes.regions import RECORDED
+from tirx_prof.probes.roles import Roles
+from tirx_prof.probes.sites import Found, find_sites, name_sites
+from tirx_prof.trace import layouts, places
+from tirx_prof.trace.places import Place
+
+
+@dataclass(frozen=True)
+class Marked:
+    """A module with automatic markers. `leaders` record the kernels whose author chose no lanes."""
+
+    module: IRModule
+    places: tuple[Place, ...]
+    leaders: Mapping[str, Sequence[int]]
+
+
+def add_markers(
+    module: IRModule, wanted: Callable[[Place], bool], *, arrivals: bool, each_warp: bool
+) -> Marked:
+    """Mark the waits and tile primitives that are `wanted`, and turn IKET's ranges into regions."""
+    listed: list[Place] = []
+
+    def take_iket(entry: DeviceEntry) -> Stmt:
+        ranges = IketRanges(wanted)
+        rewritten = ranges.rewrite(entry.statement)
+        listed.extend(ranges.places)
+        return rewritten
+
+    module = map_entries(module, take_iket)
+    found = [site for site in _sites_of(module) if arrivals or site.kind not in places.ARRIVALS]
+    named = zip(found, name_sites(found), strict=True)
+    chosen = {site.statement: place for site, place in named if wanted(place)}
+    _limit(chosen, module)
+    leaders: dict[str, Sequence[int]] = {}
+
+    def mark(entry: DeviceEntry) -> Stmt:
+        marking = _Marking(entry, chosen, each_warp)
+        if marking.leaders:
+            leaders[entry.name] = marking.leaders
+        return marking.rewrite()
+
+    module = map_entries(module, mark)
+    return Marked(module, tuple(dict.fromkeys([*listed, *chosen.values()])), leaders)
+
+
+def _sites_of(module: IRModule) -> list[Found]:
+    found: list[Found] = []
+    for name, function in sorted(tvm_compat.functions(module).items()):
+        entries = device_entries(name, function)
+        for entry in entries:
+            found += find_sites(entry.statement, entry.in_cluster)
+        if not entries:
+            found += find_sites(function.body, False, "it is in a function that a kernel calls")
+    return found
+
+
+def _limit(chosen: dict[Stmt, Place], module: IRModule) -> None:
+    bodies = (function.body for function in tvm_compat.functions(module).values())
+    names = {marker.name for body in bodies for marker in markers_in(body)}
+    for statement, place in chosen.items():
+        if not place.skipped and len(names | {place.region}) >= layouts.MAX_EVENTS:
+            reason = f"a capture has at most {layouts.MAX_EVENTS} regions; use include= or exclude="
+            chosen[statement] = dataclasses.replace(place, skipped=reason)
+        elif not place.skipped:
+            names.add(place.region)
+
+
+class _Marking:
+    """One kernel. Adds to `chosen` the region that a kernel without any other gets."""
+
+    def __init__(self, entry: DeviceEntry, chosen: dict[Stmt, Place], each_warp: bool) -> None:
+        self._entry, self._chosen = entry, chosen
+        self._reach: Reach | None = None
+        self.leaders: list[int] = []
+        self._sites = [
+            statement
+            for statement in tvm_compat.walk(entry.statement)
+            if self._is_region(statement) or ((m := marker_of(statement)) and m.kind in RECORDED)
+        ]
+        threads = None if entry.threads is None else tvm_compat.constant(entry.threads)
+        if threads and not any(m.kind is Kind.LANES for m in markers_in(entry.statement)):
+            self._reach = Reach(entry.statement, threads)
+            self._roles = Roles(self._reach, self._sites or [entry.statement])
+            self.leaders = self._roles.leaders(each_warp)
+
+    def rewrite(self) -> Stmt:
+        """The kernel with its markers."""
+        entry = self._entry.statement
+        body = self._visit(entry.body)
+        if not self._sites:
+            frames = tvm_compat.frames(entry)
+            self._chosen[entry] = Place(self._entry.name, places.KERNEL, frames, automatic=True)
+            body = tvm_compat.inside_attributes(body, lambda s: _around(s, self._chosen[entry]))
+        return tvm_compat.with_blocks(entry, [body])
+
+    def _is_region(self, statement: Stmt) -> bool:
+        place = self._chosen.get(statement)
+        return bool(place and not place.skipped and place.kind not in places.ARRIVALS)
+
+    def _is_arrival(self, statement: Stmt) -> bool:
+        place = self._chosen.get(statement)
+        return bool(place and not place.skipped and place.kind in places.ARRIVALS)
+
+    def _visit(self, statement: Stmt) -> Stmt:
+        if self._is_region(statement):
+            return _around(statement, self._chosen[statement])
+        if self._is_arrival(statement):
+            return tvm_compat.sequence(self._arrival(statement), statement)
+        if self._only_picks_who_arrives(statement):
+            return tvm_compat.sequence(self._arrival(statement.then_case), statement)
+        blocks = [self._visit(block) for block in tvm_compat.blocks_of(statement)]
+        return tvm_compat.with_blocks(statement, blocks)
+
+    def _only_picks_who_arrives(self, statement: Stmt) -> bool:
+        """A marker before such an `if` leaves it a predicate, and the leader passes it."""
+        if not (self._reach and isinstance(statement, tirx.IfThenElse)):
+            return False
+        inner = statement.then_case
+        if statement.else_case is not None or not self._is_arrival(inner):
+            return False
+        if isinstance(self._reach.value(statement.condition), Unknown):
+            return False
+        missed = self._reach.of[statement] & ~self._roles.warp_comes_to(inner)
+        return not missed[self.leaders].any()
+
+    def _arrival(self, statement: Stmt) -> Stmt:
+        place = self._chosen[statement]
+        marker = Marker(Kind.INSTANT, place.region, barrier=statements.barrier_of(statement))
+        instant, predicate = marker.statement(statement.span), statements.predicate_of(statement)
+        if predicate is None or tvm_compat.constant(predicate):
+            return instant
+        calls = {call.op.name for call in tvm_compat.nodes_in(predicate, tvm_compat.Call)}
+        if calls - {"tirx.cuda.elect_sync"}:
+            reason = "its predicate cannot be evaluated twice"
+            self._chosen[statement] = dataclasses.replace(place, skipped=reason)
+            return tirx.Evaluate(0)
+        return tirx.IfThenElse(tvm_compat.as_integer(predicate, "bool"), instant, None)
+
+
+def _around(statement: Stmt, place: Place) -> Stmt:
+    has_barrier = place.kind in (places.MBARRIER, places.BARRIER)
+    barrier = statements.barrier_of(statement) if has_barrier else None
+    return tvm_compat.sequence(
+        Marker(Kind.BEGIN, place.region, barrier=barrier).statement(statement.span),
+        statement,
+        Marker(Kind.END, place.region).statement(statement.span),
+    )

@@ -1,0 +1,119 @@
+"""How a kernel's threads are divided into lanes, and which thread records each."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import tirx
+
+from tirx_prof.codegen import tvm_compat
+from tirx_prof.codegen.entries import DeviceEntry
+from tirx_prof.codegen.tvm_compat import Expr, Stmt
+from tirx_prof.errors import MarkerError
+from tirx_prof.probes.markers import Kind, Marker, marker_of
+from tirx_prof.probes.profiler import LANE_THREADS, OWN_GROUPS
+from tirx_prof.probes.reach import Reach, Unknown
+from tirx_prof.probes.regions import RECORDED
+from tirx_prof.probes.roles import Roles
+from tirx_prof.trace.places import Group
+
+
+class Lanes:
+    """The author's choice, or else one lane for each of `leaders`.
+
+    `groups` and `warp_roles` are empty where only the launch settles them.
+    """
+
+    def __init__(self, entry: DeviceEntry, leaders: Sequence[int] | None) -> None:
+        self.marker, self._leaders = _lanes_of(entry), leaders
+        self.unit = "lane" if leaders else self.marker.name
+        self.count = len(leaders) if leaders else None
+        if self.unit == OWN_GROUPS:
+            self.count = int(self.marker.operands[2])
+        self._markers = {
+            statement: marker.name
+            for statement in tvm_compat.walk(entry.statement)
+            if (marker := marker_of(statement)) and marker.kind in RECORDED
+        }
+        self.reach: Reach | None = None
+        self.groups: tuple[Group, ...] = ()
+        self.warp_roles: tuple[str, ...] = ()
+        if threads := tvm_compat.constant(entry.threads):
+            self.reach = Reach(entry.statement, threads)
+            roles = Roles(self.reach, list(self._markers))
+            self.groups = tuple(map(roles.group, leaders or self._authors_leaders(self.reach)))
+            self.warp_roles = tuple(roles.of_warp)
+
+    def group_and_leader(self, marker: Marker) -> tuple[Expr, Expr]:
+        """A thread's lane, and whether it records. `marker` is the one that opens the lane."""
+        if self.unit == OWN_GROUPS:
+            return marker.operands[1], marker.operands[0]
+        thread = tvm_compat.device_call("tirx_prof::thread_in_block", source="", returns="uint32")
+        zero = tirx.const(0, "uint32")
+        if self._leaders:
+            first, *others = (tirx.const(leader, "uint32") for leader in self._leaders)
+            group = sum((tirx.GE(thread, it).astype("uint32") for it in others), zero)
+            return group, functools.reduce(
+                tirx.Or, (tirx.EQ(thread, it) for it in (first, *others))
+            )
+        unit = tirx.const(LANE_THREADS[self.unit], "uint32")
+        return thread // unit, marker.operands[0] if marker.operands else tirx.EQ(
+            thread % unit, zero
+        )
+
+    def doubtful_regions(self) -> set[str]:
+        """Those that threads may pass which do not record."""
+        reach, leaders = self.reach, [group.thread for group in self.groups]
+        return {
+            name
+            for statement, name in self._markers.items()
+            if not reach
+            or statement in reach.unsure
+            or (reach.of[statement].any() and not reach.of[statement][leaders].any())
+        }
+
+    def _authors_leaders(self, reach: Reach) -> list[int]:
+        operands, unit = self.marker.operands, LANE_THREADS.get(self.unit, 1)
+        leads = reach.value(operands[0]) if operands else reach.threads % unit == 0
+        group = reach.value(operands[1]) if self.unit == OWN_GROUPS else reach.threads // unit
+        if isinstance(leads, Unknown) or isinstance(group, Unknown):
+            return []
+        found = sorted((int(group[thread]), int(thread)) for thread in np.flatnonzero(leads))
+        is_whole = [lane for lane, _ in found] == list(range(self.count or int(group[-1]) + 1))
+        return [thread for _, thread in found] if is_whole else []
+
+
+def _lanes_of(entry: DeviceEntry) -> Marker:
+    """The one way in which a kernel divides its threads into lanes."""
+    chosen: list[Marker] = []
+
+    def shape(marker: Marker) -> tuple[object, ...]:
+        return marker.name, len(marker.operands), [int(count) for count in marker.operands[2:]]
+
+    def visit(statement: Stmt, opened: bool) -> bool:
+        """Whether a thread may have opened its lane by the end of the statement."""
+        marker, blocks = marker_of(statement), tvm_compat.blocks_of(statement)
+        if marker and marker.kind is Kind.LANES:
+            where = tvm_compat.place(statement)
+            if opened and marker.operands:
+                raise MarkerError(
+                    f"{where}: a CudaProfiler with a leader starts its lane, so a thread can come "
+                    "here only once; create it outside loops, and pass it to helpers"
+                )
+            if chosen and shape(marker) != shape(chosen[0]):
+                raise MarkerError(
+                    f"{where}: this CudaProfiler's lanes differ from an earlier one's"
+                )
+            chosen.append(marker)
+            return bool(marker.operands)
+        if isinstance(statement, tirx.IfThenElse):
+            return max(visit(block, opened) for block in blocks)
+        before = opened
+        for block in blocks:
+            opened = visit(block, opened)
+        if opened and not before and isinstance(statement, tirx.For | tirx.While):
+            visit(statement.body, opened)  # the second iteration
+        return opened
+
+    visit(entry.statement, False)
+    return chosen[0] if chosen else Marker(Kind.LANES, "warpgroup")

@@ -1,0 +1,189 @@
+"""What a statement does: whether it waits, arrives, loads, multiplies or stores."""
+
+import re
+from typing import Any
+
+from tvm import tirx
+
+from tirx_prof.codegen import tvm_compat
+from tirx_prof.codegen.tvm_compat import Expr, Stmt
+from tirx_prof.trace import places
+
+# Matched against an op's name, and against the code of inline CUDA with its dots as underscores.
+_WAITS = {
+    places.MBARRIER: r"mbarrier_(try_|test_)?wait",
+    places.POLL: r"wait_until",
+    places.CLUSTER: r"cluster_sync|barrier_cluster_wait",
+    places.GRID: r"grid_sync|this_grid|griddepcontrol_wait|nvshmem_barrier|fabric_wait",
+    places.WGMMA: r"wgmma_wait_group",
+    places.BULK_COPY: r"cp_async_bulk_wait_group",
+    places.COPY: r"cp_async_wait_(group|all)",
+    places.TCGEN05: r"tcgen05_wait",
+    places.BARRIER: (
+        r"cta_sync|cta_reduce|warpgroup_sync|syncthreads|tvm_storage_sync_shared"
+        r"|(?<![a-z])bar(rier)?(_cta)?_(sync|red)"
+    ),
+}
+_WORK = {
+    places.LOADS: r"g2s|cp_async_c[ag]|cp_async_raw|cp_async_bulk.*shared::c\w+_global",
+    places.PRODUCTS: r"(?<![a-z])(wg)?mma(?!_(wait|commit|fence|encode|noop|store|fill))|tile_gemm",
+    places.STORES: r"s2g|ptx_st_.*global|st_global",
+}
+_TRIES = re.compile(r"mbarrier_(try|test)_wait")
+_POLLS = re.compile(r"^ptx_(ld|atom).*_(acquire|relaxed|volatile)|nano_?sleep|ld_acquire|atomic")
+_ARRIVES = re.compile(r"^ptx_(mbarrier_arrive|cp_async_mbarrier_arrive|tcgen05_commit)")
+_COMMENT = re.compile(r"//.*")
+
+
+def wait_kind(statement: Stmt) -> str | None:
+    """What a simple statement, or a loop that only polls, waits for."""
+    if isinstance(statement, tirx.While):
+        return _polled(statement)
+    return None if tvm_compat.blocks_of(statement) else _first_wait(_words(statement))
+
+
+def wait_in_condition(statement: Stmt) -> str | None:
+    """What the head of an `if` or a loop waits for."""
+    return _first_wait(_words(statement)) if tvm_compat.blocks_of(statement) else None
+
+
+def is_tile_primitive(statement: Stmt) -> bool:
+    """Such as `Tx.copy`."""
+    return isinstance(statement, tirx.TilePrimitiveCall)
+
+
+def may_hold_barrier(statement: Stmt) -> bool:
+    """Whether the last thing that a simple statement does can be to wait at a hardware barrier."""
+    return is_tile_primitive(statement) or (
+        not isinstance(statement, tirx.While)
+        and wait_kind(statement) in (places.BARRIER, places.CLUSTER, places.GRID)
+    )
+
+
+def drains_products(statement: Stmt) -> bool:
+    """Whether this waits for all of a warpgroup's wgmma."""
+    is_wait = tvm_compat.op_name(statement) == "tirx.ptx.wgmma_wait_group"
+    return is_wait and tvm_compat.constant(statement.value.args[0]) == 0
+
+
+def work_of(statement: Stmt) -> set[str]:
+    """What the statement itself does, apart from those within it."""
+    found = {work for work, pattern in _WORK.items() if re.search(pattern, _words(statement))}
+    if is_tile_primitive(statement):
+        target, *sources = (getattr(argument, "source", None) for argument in statement.args)
+        found |= {places.STORES} if _is_global(target) else set()
+        if statement.op.name.endswith("copy_async") and any(map(_is_global, sources)):
+            found.add(places.LOADS)
+    elif isinstance(statement, tirx.BufferStore) and _is_global(statement.buffer):
+        found.add(places.STORES)
+    return found
+
+
+def awaited_mbarrier(statement: Stmt) -> tuple[Expr, Expr | None] | None:
+    """The address and the parity that a wait, or the one try of a polling loop, names."""
+    calls = [
+        call
+        for inner in tvm_compat.walk(statement)
+        for call in tvm_compat.calls_in(inner)
+        if re.search(r"\.mbarrier_(try_|test_)?wait", call.op.name)
+    ]
+    if len(calls) != 1:
+        return None
+    name, operands = calls[0].op.name, _operands(calls[0])
+    if not name.startswith("tirx.ptx."):
+        return operands[0], operands[1]
+    results = 1 + ("report" in name) + ("value" in name)
+    return operands[results], operands[results + 1] if "parity" in name else None
+
+
+def barrier_of(statement: Stmt) -> Expr | None:
+    """What tells a wait's barrier from others: its address, or eight times a named one's number."""
+    name = tvm_compat.op_name(statement)
+    if name == "tirx.cuda.cta_sync":
+        return tirx.const(0, "uint32")
+    if re.fullmatch(r"tirx\.(cuda\.warpgroup_sync|ptx\.bar(rier)?_(sync(_count)?|arrive))", name):
+        return tvm_compat.as_integer(statement.value.args[0], "uint32") * tirx.const(8, "uint32")
+    if _ARRIVES.search(_words(statement)):
+        return _operands(statement.value)[bool(re.search("_state|no_complete$", name))]
+    awaited = awaited_mbarrier(statement)
+    return awaited[0] if awaited and is_known_before(awaited[0], statement) else None
+
+
+def arrival_kind(statement: Stmt, in_cluster: bool) -> str | None:
+    """For an arrival at a barrier of this block. In a cluster, its address can be a peer's."""
+    name = tvm_compat.op_name(statement)
+    if re.fullmatch(r"tirx\.ptx\.bar(rier)?_arrive", name):
+        return places.BARRIER_ARRIVAL
+    words = _words(statement)
+    if not name.startswith("tirx.ptx.") or not _ARRIVES.search(words):
+        return None
+    is_own = not in_cluster or "tcgen05" in name or re.search("_shared(::cta)?_", words)
+    return places.MBARRIER_ARRIVAL if is_own else None
+
+
+def predicate_of(statement: Stmt) -> Expr | None:
+    """The `pred=` of a PTX instruction."""
+    if not tvm_compat.op_name(statement).startswith("tirx.ptx."):
+        return None
+    flags = str(statement.value.args[-1].value).split(",")
+    return _operands(statement.value)[-1] if "pred" in flags else None
+
+
+def is_known_before(expression: Expr, statement: Stmt) -> bool:
+    """Whether an expression from within a statement has the same value just before it."""
+    changed = [
+        inner.var if isinstance(inner, tirx.Bind) else getattr(inner, "loop_var", None) or buffer
+        for inner in tvm_compat.walk(statement)
+        if (buffer := getattr(inner, "buffer", None)) is not None
+        or isinstance(inner, tirx.Bind | tirx.For)
+    ]
+    used = tvm_compat.nodes_in(expression, tirx.Var)
+    return not any(variable.same_as(other) for variable in used for other in changed)
+
+
+def _polled(loop: Stmt) -> str | None:
+    inner = list(tvm_compat.walk(loop))
+    words = [_words(statement) for statement in inner]
+    stores = (s.buffer.scope() for s in inner if isinstance(s, tirx.BufferStore))
+    others = (w for w in words if not _TRIES.search(w))
+    if (
+        any(scope != "local" for scope in stores)
+        or any(work_of(s) or is_tile_primitive(s) or isinstance(s, tirx.While) for s in inner[1:])
+        or any(_first_wait(w) or _ARRIVES.search(w) or "prof_mark" in w for w in others)
+    ):
+        return None
+    if any(map(_TRIES.search, words)):
+        return places.MBARRIER
+    return places.POLL if any(map(_POLLS.search, words)) else None
+
+
+def _first_wait(words: str) -> str | None:
+    return next((kind for kind, pattern in _WAITS.items() if re.search(pattern, words)), None)
+
+
+def _words(statement: Stmt) -> str:
+    """The ops of the statement itself, each with its modifiers or its inline code."""
+    if is_tile_primitive(statement):
+        return str(statement.op.name).removeprefix("tirx.").replace(".", "_")
+    parts = []
+    for call in tvm_compat.calls_in(statement):
+        name = call.op.name.removeprefix("tirx.")
+        texts = [str(it.value) for it in call.args if _is_text(it) and it.value]
+        if name == "cuda.func_call":
+            name, texts = "inline", [_COMMENT.sub("", texts[-1])]
+        elif name.startswith(("prof.", "cuda.iket", "cuda.printf")):
+            texts = []  # the user's own words
+        parts.append("_".join([name, *texts]).replace(".", "_"))
+    return " ".join(reversed(parts))
+
+
+def _operands(call: Expr) -> list[Expr]:
+    return [argument for argument in call.args if not _is_text(argument)]
+
+
+def _is_text(argument: Any) -> bool:
+    return isinstance(getattr(argument, "value", None), str)
+
+
+def _is_global(buffer: Any) -> bool:
+    return buffer is not None and buffer.scope() == "global"

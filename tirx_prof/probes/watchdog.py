@@ -1,0 +1,82 @@
+"""The pass that makes a kernel's mbarrier waits and polling loops give up."""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tirx_prof.codegen import tvm_compat
+from tirx_prof.codegen.tvm_compat import Expr, Stmt
+from tirx_prof.probes import statements
+from tirx_prof.probes.device_code import device_code
+from tirx_prof.probes.sites import find_sites, name_sites
+from tirx_prof.trace import places
+from tirx_prof.trace.places import Place
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A wait that gives up, and the name of its barrier's buffer if the source has one."""
+
+    place: Place
+    barrier: str | None
+    has_parity: bool
+    roles: tuple[str, ...]  # of each warp of its kernel, where they are known
+    kernel: str
+
+
+class Watchdog:
+    """Numbers the waits of a module's kernels. `unwatched` are those that it cannot end."""
+
+    def __init__(self) -> None:
+        self.watched: list[Watched] = []
+        self.unwatched: list[Place] = []
+
+    def guard(
+        self, body: Stmt, log: Expr, timeout_ns: Expr, kernel: str, roles: tuple[str, ...]
+    ) -> Stmt:
+        """The body of one kernel, with guards."""
+        found = [it for it in find_sites(body, False) if it.kind in (places.MBARRIER, places.POLL)]
+        named = dict(zip((it.statement for it in found), name_sites(found), strict=True))
+
+        def visit(statement: Stmt) -> Stmt:
+            if statement not in named or named[statement].skipped:
+                blocks = [visit(block) for block in tvm_compat.blocks_of(statement)]
+                return tvm_compat.with_blocks(statement, blocks)
+            address, parity = statements.awaited_mbarrier(statement) or (None, None)
+            is_loop = isinstance(statement, tirx.While)
+            if not is_loop and not tvm_compat.op_name(statement).startswith("tirx.cuda.mbarrier"):
+                # A single try returns by itself.
+                self.unwatched += [named[statement]] if address is None else []
+                return statement
+            if not all(
+                it is None or statements.is_known_before(it, statement) for it in (address, parity)
+            ):
+                address = parity = None
+            barrier = None if address is None else _buffer_name(address)
+            self.watched.append(
+                Watched(named[statement], barrier, parity is not None, roles, kernel)
+            )
+            known = [tirx.const(0, "uint32") if it is None else it for it in (address, parity)]
+            arguments = (log, timeout_ns, len(self.watched) - 1, *known)
+            if not is_loop:
+                return tvm_compat.sequence(_call("await", *arguments), statement)
+            since = tirx.decl_buffer((1,), "uint64", name="prof_since_ns", scope="local")
+            check = _call("check", since.data, *arguments, address is not None)
+            return tvm_compat.sequence(
+                tirx.AllocBuffer(since),
+                tirx.BufferStore(since, tirx.const(0, "uint64"), [0]),
+                tvm_compat.with_blocks(statement, [tvm_compat.sequence(check, statement.body)]),
+            )
+
+        return visit(body)
+
+
+def _call(method: str, *arguments: Expr) -> Stmt:
+    source = device_code("managed.cuh") + device_code("watchdog.cuh")
+    name = f"tirx_prof::Watchdog::{method}"
+    return tirx.Evaluate(tvm_compat.device_call(name, *arguments, source=source))
+
+
+def _buffer_name(address: Expr) -> str | None:
+    loads = tvm_compat.nodes_in(address, tvm_compat.TensorLoad)
+    return next((str(it.source.name) for it in loads if "shared" in it.source.scope()), None)
