@@ -79,8 +79,9 @@ def test_two_ranks_on_one_timeline(tmp_path):
     assert (done.returncode, done.stdout) == (0, 2 * TOTAL), done.stderr
     files = [f"job.rank{rank}.tirxprof" for rank in (1, 0)]
     assert not python("-m", "tirx_prof.cli", "merge", *files, "-o", "t", cwd=tmp_path).returncode
+    waits = [it for it in read_slices(tmp_path / "t") if it.name.endswith("cta_sync()")]
     times = [
-        [s.start for s in read_slices(tmp_path / "t") if s.track[1].startswith(f"rank {rank}: ")]
+        [it.start for it in waits if it.track[1].startswith(f"rank {rank}: ")]
         for rank in (0, 1)
     ]
     assert len(times[0]) == len(times[1]) == 2 * 128

@@ -189,7 +189,7 @@ def _selection(arguments: argparse.Namespace) -> Selection:
 
 
 def _run_script(path: Path) -> None:
-    """runpy would change `sys.argv[0]`, and take `__main__` away before the script's threads end."""
+    """runpy would change `sys.argv[0]`, and take `__main__` from the script's threads."""
     if path.is_dir():
         runpy.run_path(str(path), run_name="__main__")
         return
