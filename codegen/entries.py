@@ -12,6 +12,7 @@ from tvm import tirx
 
 from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.arch import WARP_THREADS, WARPGROUP_THREADS
+from tirx_prof.codegen.frames import Frame
 from tirx_prof.codegen.tvm_compat import Expr, IRModule, PrimFunc, Stmt, product
 
 # Values of ScopeIdDef.scope: which id is counted within which parent.
@@ -39,6 +40,17 @@ class DeviceEntry:
     threads: Expr
     dynamic_shared_bytes: Expr
     in_cluster: bool
+
+    @property
+    def grid_frames(self) -> tuple[Frame, ...]:
+        """Where the source declares the grid."""
+        grids = (
+            statement
+            for statement in tvm_compat.walk(self.statement)
+            if (it := _definition(statement))
+            and int(it.scope) in (_BLOCK_IN_GRID, _CLUSTER_IN_GRID)
+        )
+        return tvm_compat.frames(next(grids, self.statement))
 
 
 def is_entry(statement: Stmt) -> bool:

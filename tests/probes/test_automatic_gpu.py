@@ -107,7 +107,6 @@ def test_both_modes_count_attention_alike(phase):
     assert counts[0] == counts[1] != {}
 
 
-@pytest.mark.alone
 @pytest.mark.parametrize(
     ("fault", "producer", "consumer"),
     [
@@ -131,7 +130,7 @@ def test_a_deadlock_ends_by_itself_and_says_who_waits_for_what(tmp_path, fault, 
     assert done.returncode == 1
     for who, barrier, state, line in (
         ("producer (warp 0)", "empty", producer, "ring.acquire()"),
-        ("consumer (warps 4-11)", "full", consumer, "ring.wait()"),
+        ("consumer (warps 4-11)", "at shared byte", consumer, "ring.wait()"),
     ):
         parts = (f"blocks 0-131, {who}: waits on ", barrier, f" for {state}\n", "gemm.py:", line)
         assert re.search(".*".join(map(re.escape, parts)), done.stderr)

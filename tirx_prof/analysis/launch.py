@@ -134,12 +134,9 @@ class LaunchView:
         )
 
     def frames(self, region: int | None = None) -> tuple[Frame, ...]:
-        """Those of a region; without one, the kernel's first line that has a region."""
-        regions = np.unique(self.region) if region is None else [region]
-        found = [it.frames for it in (self.places[r] for r in regions) if it and it.frames]
-        if region is not None or not found:
-            return found[0] if found else ()
-        return (min((frames[0] for frames in found), key=lambda frame: frame.line),)
+        """Those of a region; without one, those of the grid."""
+        place = None if region is None else self.places[region]
+        return place.frames if place else self.launch.frames
 
     def finding(
         self,

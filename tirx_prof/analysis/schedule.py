@@ -8,7 +8,7 @@ from tirx_prof import text
 from tirx_prof.analysis.finding import Finding
 from tirx_prof.analysis.launch import LaunchView, most
 from tirx_prof.trace.model import Array
-from tirx_prof.trace.places import WGMMA
+from tirx_prof.trace.places import WAITS, WGMMA
 
 _NOTICEABLE, _SLOW = 1.05, 1.25  # times the usual block
 _MOST_NAMED = 4
@@ -77,19 +77,22 @@ def _slow_blocks(view: LaunchView, slowest: int, tile_ns: Array, gain_ns: float)
         evidence.append(f"{len(slow)} blocks are slow; the worst are {', '.join(map(str, worst))}.")
     regions, blocks = len(view.places), view.block_of[view.lane]
     own = blocks == slowest
+    duration_ns = view.duration_ns * view.workers[view.lane]  # a producer waits for whoever is slow
     passes = np.bincount(blocks, view.count, len(view.blocks))
     if passes[slowest] > _SLOW * np.median(passes) > 0:
         evidence.append(
             f"It passes {passes[slowest] / np.median(passes):.1f} times as many regions."
         )
-    extra_ns = np.bincount(view.region[own], view.duration_ns[own], regions) - np.bincount(
-        view.region, view.duration_ns, regions
+    extra_ns = np.bincount(view.region[own], duration_ns[own], regions) - np.bincount(
+        view.region, duration_ns, regions
     ) / len(view.blocks)
     known = np.array([it is not None for it in view.places])
     region = int(np.where(known, extra_ns, -np.inf).argmax())
     is_there = known[region] and extra_ns[region] > (length_ns[slowest] - usual_ns) / 4
     if is_there:
         evidence.append(f"The region that grows most in it is {view.trace.regions[region]}.")
+    elif view.rows_of(WAITS).any():
+        evidence.append("Its extra time is in its own work, not in waits.")
     return view.finding(
         "slow-block",
         f"Blocks are out of balance: block {view.blocks[slowest]} ends last",

@@ -10,13 +10,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from tirx_prof.codegen.arch import find_gpu
-from tirx_prof.cupti.library import CuptiError, check_unused
+from tirx_prof.cupti.library import CuptiError
 from tirx_prof.cupti.presets import PRESETS
 from tirx_prof.cupti.structs import c_strings, invoke, read_strings
 from tirx_prof.readings.counters import Metric
 
 Metrics = str | Iterable[str]
-DEFAULT_CHIP = "GH100"
+# By compute capability. Only a session can ask CUPTI, which crashes unless its profiler is up.
+_CHIPS = {
+    80: "GA100",
+    86: "GA102",
+    87: "GA10B",
+    89: "AD102",
+    90: "GH100",
+    100: "GB100",
+    103: "GB110",
+    120: "GB202",
+    121: "GB20B",
+}
 KINDS = ("counter", "ratio", "throughput")  # in the order of CUpti_MetricType
 # What a name without a suffix stands for.
 _SUFFIXES = {
@@ -188,13 +199,13 @@ def check_metrics(wanted: Metrics) -> None:
 
 
 def chip_of(device: int) -> str:
-    """CUPTI's name for a GPU's chip."""
+    """CUPTI's name for a GPU's chip, within a session."""
     return str(invoke("DeviceGetChipName", deviceIndex=device).pChipName.decode())
 
 
 def default_chip() -> str:
-    """The current GPU's chip; Hopper where there is no GPU."""
-    if (gpu := find_gpu()) is None:
-        return DEFAULT_CHIP
-    check_unused()  # under Nsight, asking CUPTI about the GPU ends the process
-    return chip_of(gpu.index)
+    """The current GPU's chip, or a sibling with the same metrics; Hopper where there is no GPU."""
+    gpu = find_gpu()
+    if gpu and gpu.capability not in _CHIPS:
+        raise CuptiError(f"name the chip of {gpu.name}; it is not known by its {gpu.arch}")
+    return _CHIPS[gpu.capability if gpu else 90]

@@ -170,7 +170,9 @@ def _fetch(allocation: _Allocation) -> LaunchBuffer:
         used = columns < rows[:, Header.WORDS_STORED, None]
         parts.append(rows[:, HEADER_WORDS : HEADER_WORDS + width][used].cpu().numpy())
     return LaunchBuffer(
-        Launch(plan.name, allocation.grid_blocks, plan.lane_unit, groups=plan.lanes),
+        Launch(
+            plan.name, allocation.grid_blocks, plan.lane_unit, groups=plan.lanes, frames=plan.frames
+        ),
         allocation.blocks,
         headers,
         np.concatenate(parts),

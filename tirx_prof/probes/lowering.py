@@ -12,6 +12,7 @@ from tvm import tirx
 from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.arch import WARP_THREADS
 from tirx_prof.codegen.entries import DeviceEntry, is_entry, map_entries
+from tirx_prof.codegen.frames import Frame
 from tirx_prof.codegen.resources import KernelResources
 from tirx_prof.codegen.tvm_compat import Expr, IRModule, PrimFunc, Stmt
 from tirx_prof.errors import MarkerError
@@ -54,6 +55,7 @@ class KernelPlan:
     roles: tuple[int, ...] = ()
     with_barrier: tuple[int, ...] = ()
     narrow_sites: tuple[int, ...] = ()
+    frames: tuple[Frame, ...] = ()
 
     def groups(self, threads: int) -> int:
         """The lanes of a block."""
@@ -187,6 +189,7 @@ class _KernelLowering:
             roles=tuple(map(shared.roles.index, roles)),
             with_barrier=tuple(sorted(map(shared.regions.index, self._with_barrier))),
             narrow_sites=tuple(range(self._sums.wide, self._sums.near)) if self._sums else (),
+            frames=entry.grid_frames,
         )
 
     def launch(self, kernel_index: int) -> Stmt:

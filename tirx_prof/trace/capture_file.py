@@ -111,7 +111,9 @@ def _read(archive: zipfile.ZipFile, path: StrPath) -> Trace:
 
 
 def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
-    launches = [launch | {"groups": [], "rank": None} for launch in manifest["launches"]]
+    launches = [
+        launch | {"groups": [], "rank": None, "frames": []} for launch in manifest["launches"]
+    ]
     absent: dict[str, Any] = {
         "counters": None,
         "samples": None,

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tirx_prof.codegen.frames import Source
+from tirx_prof.codegen.frames import Frame, Source
 from tirx_prof.readings.counters import Counters
 from tirx_prof.readings.samples import Samples
 from tirx_prof.trace.places import Group, Place
@@ -171,6 +171,7 @@ class Launch:
     disturbance: Disturbance | None = None
     groups: tuple[Group, ...] = ()
     rank: int | None = None
+    frames: tuple[Frame, ...] = ()  # of the line that declares the grid
 
     @property
     def label(self) -> str:
