@@ -6,6 +6,7 @@ TVM and torch are loaded on first use, so that a capture opens at once on any ma
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tirx_prof.analysis.diff import diff
 from tirx_prof.capture import Capture, export_to_perfetto_trace, load, merge
 from tirx_prof.codegen.errors import (
     CompileError,
@@ -52,6 +53,7 @@ __all__ = [
     "build",
     "count",
     "decode_tag",
+    "diff",
     "export_to_perfetto_trace",
     "list_metrics",
     "load",

@@ -1,0 +1,47 @@
+"""`tirx-prof diff`."""
+
+import argparse
+import json
+import math
+import os
+import sys
+import warnings
+from typing import Any
+
+from tirx_prof import text
+from tirx_prof.analysis.diff import diff
+from tirx_prof.capture import load
+from tirx_prof.codegen.errors import Error
+from tirx_prof.errors import DataWarning
+
+
+def add_commands(commands: Any) -> None:
+    """Add it to the command's parser."""
+    parser = commands.add_parser("diff", help="two captures by region; exits 1 on a regression")
+    parser.add_argument("old", metavar="OLD.tirxprof")
+    parser.add_argument("new", metavar="NEW.tirxprof")
+    parser.add_argument("--threshold", default="3", metavar="PERCENT", help="default: 3")
+    parser.add_argument("--json", action="store_true")
+    parser.set_defaults(run=_diff)
+
+
+def _diff(arguments: argparse.Namespace) -> int:
+    try:
+        percent = float(arguments.threshold.removesuffix("%"))
+    except ValueError:
+        percent = -1
+    if not 0 <= percent < math.inf:
+        raise Error(f"--threshold is a percentage such as 3, not {arguments.threshold!r}")
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # the result has them too
+        result = diff(load(arguments.old), load(arguments.new), percent / 100)
+    if arguments.json:
+        for kind, lines in (("warning", result.warnings), ("regression", result.regressions)):
+            sys.stderr.writelines(text.printable(f"{kind}: {line}") + "\n" for line in lines)
+    try:
+        print(json.dumps(result.to_dict(), indent=1) if arguments.json else result, flush=True)
+    except BrokenPipeError:
+        if not result.regressions:
+            raise
+        # A reader such as `head` that has seen enough must not turn a failure into a success.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 1 if result.regressions else 0
