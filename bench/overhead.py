@@ -127,12 +127,7 @@ def main() -> int:
         [lambda c=config, m=mode: profiled(c, m).artifact for config in configs for mode in MODES],
         [workload(problem, sm_count, impls, run.say) for problem in problems],
     )
-    for entry in run.report.entries if run.report else ():
-        times = entry.result["impls"]
-        for name in (name for name in times if name != "plain" and "plain" in times):
-            run.say(
-                f"{entry.name}: {name} takes {entry.result.ratio('plain', name).value - 1:+.2%}"
-            )
+    run.say_slowdowns("plain")
     return code
 
 

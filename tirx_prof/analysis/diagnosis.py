@@ -86,13 +86,16 @@ class Diagnosis:
 
 
 def diagnose(trace: Trace, pairing: Pairing, events: Events) -> Diagnosis:
-    """The longest kernel comes first. Kernels of one name and different grids are told apart."""
+    """The longest kernel comes first. Launches with other grids or far more work stand apart."""
     lanes, arrows = trace.lanes, match_arrivals(trace, pairing)
     recorded, index = np.unique(lanes.launch, return_inverse=True)
     spans_ns = most(index, lanes.end_ns) - least(index, lanes.start_ns)
+    passes = np.bincount(lanes.launch, lanes.records + lanes.lost)
+    passes += np.bincount(lanes.launch[trace.sums.lane], trace.sums.count, len(passes))
     alike = collections.defaultdict(list)
     for launch in recorded[np.argsort(spans_ns, kind="stable")].tolist():
-        alike[trace.launches[launch].label, trace.launches[launch].blocks].append(launch)
+        it = trace.launches[launch]
+        alike[it.label, it.blocks, it.disturbance, int(passes[launch]).bit_length()].append(launch)
     kernels = []
     for launches in alike.values():
         launch = launches[(len(launches) - 1) // 2]

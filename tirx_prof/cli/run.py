@@ -80,6 +80,7 @@ class Program:
             raise Error(f"{output} is the script; choose another name")
         self._output, self._process = output, os.getpid()
         self._interceptor: Interceptor | None = None
+        self._has_hung = False
 
     def __call__(self) -> int:
         """`SystemExit` passes through."""
@@ -96,6 +97,7 @@ class Program:
                 _run_script(Path(sys.argv[0]).absolute())
         except HangError as error:
             self._say(str(error))
+            self._has_hung = True
             return 1
         except (Exception, KeyboardInterrupt) as error:
             _show_as_python_would(error)
@@ -148,7 +150,7 @@ class Program:
         if not (self._interceptor and self._interceptor.traces):
             seen = ", ".join(dict.fromkeys(f"{it.name} x{it.launches}" for it in kernels))
             why = f"kernels and their launches: {seen}" if seen else "it compiled no TIRx kernel"
-            self._say(f"nothing was profiled in this process; {why}")
+            self._say("" if self._has_hung else f"nothing was profiled in this process; {why}")
         elif trace := self._save(self._interceptor.traces):
             with warnings.catch_warnings(action="ignore", category=DataWarning):
                 capture = Capture(trace)

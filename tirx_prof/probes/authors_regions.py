@@ -1,14 +1,10 @@
 """Where the author's own regions are, and which of them only wait."""
 
-from tvm import tirx
-
 from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.tvm_compat import IRModule, Stmt
 from tirx_prof.probes.markers import Kind, marker_of
-from tirx_prof.probes.statements import drains_products, wait_kind
+from tirx_prof.probes.statements import compiles_to_nothing, drains_products, wait_kind
 from tirx_prof.trace.places import Place
-
-_FREE = ("tirx.cuda.warp_sync", "tirx.cuda.func_call")  # as after a wait, to pin registers
 
 
 def describe_regions(module: IRModule) -> list[Place]:
@@ -45,6 +41,8 @@ def _describe(name: str, begin: Stmt, following: list[Stmt]) -> Place:
             break
         if wait_kind(statement):
             waits.append(statement)
-        elif tvm_compat.op_name(statement) not in _FREE and not isinstance(statement, tirx.Bind):
+        elif not compiles_to_nothing(statement) and (
+            tvm_compat.op_name(statement) != "tirx.cuda.warp_sync"
+        ):
             break
     return Place(name, None, tvm_compat.frames(begin))

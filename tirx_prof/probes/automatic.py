@@ -121,22 +121,30 @@ class _Marking:
             return _around(statement, self._chosen[statement])
         if self._is_arrival(statement):
             return tvm_compat.sequence(self._arrival(statement), statement)
-        if self._only_picks_who_arrives(statement):
-            return tvm_compat.sequence(self._arrival(statement.then_case), statement)
+        if self._only_picks_a_thread(statement):
+            inner = statement.then_case
+            if self._is_arrival(inner):
+                return tvm_compat.sequence(self._arrival(inner), statement)
+            return _around(statement, self._chosen[inner], inner)
         blocks = [self._visit(block) for block in tvm_compat.blocks_of(statement)]
         return tvm_compat.with_blocks(statement, blocks)
 
-    def _only_picks_who_arrives(self, statement: Stmt) -> bool:
-        """A marker before such an `if` leaves it a predicate, and the leader passes it."""
+    def _only_picks_a_thread(self, statement: Stmt) -> bool:
+        """Markers around such an `if` leave it a predicate, and the whole warp passes them."""
         if not (self._reach and isinstance(statement, tirx.IfThenElse)):
             return False
         inner = statement.then_case
-        if statement.else_case is not None or not self._is_arrival(inner):
+        if statement.else_case is not None or not (
+            self._is_arrival(inner) or self._is_region(inner)
+        ):
             return False
         if isinstance(self._reach.value(statement.condition), Unknown):
             return False
-        missed = self._reach.of[statement] & ~self._roles.warp_comes_to(inner)
-        return not missed[self.leaders].any()
+        # A thread that skips a wait need not wait for the one that takes it.
+        comes = (
+            self._roles.warp_comes_to(inner) if self._is_arrival(inner) else self._reach.of[inner]
+        )
+        return not (self._reach.of[statement] & ~comes)[self.leaders].any()
 
     def _arrival(self, statement: Stmt) -> Stmt:
         place = self._chosen[statement]
@@ -152,9 +160,9 @@ class _Marking:
         return tirx.IfThenElse(tvm_compat.as_integer(predicate, "bool"), instant, None)
 
 
-def _around(statement: Stmt, place: Place) -> Stmt:
+def _around(statement: Stmt, place: Place, wait: Stmt | None = None) -> Stmt:
     has_barrier = place.kind in (places.MBARRIER, places.BARRIER)
-    barrier = statements.barrier_of(statement) if has_barrier else None
+    barrier = statements.barrier_of(statement if wait is None else wait) if has_barrier else None
     return tvm_compat.sequence(
         Marker(Kind.BEGIN, place.region, barrier=barrier).statement(statement.span),
         statement,

@@ -4,6 +4,7 @@ The kernel keeps its signature. Before each launch its host code calls `LAUNCH_H
 of the grid, and gets back where the records go.
 """
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -24,12 +25,13 @@ from tirx_prof.probes.markers import Kind, Marker, marker_of, markers_in
 from tirx_prof.probes.profiler import LANE_THREADS
 from tirx_prof.probes.regions import RECORDED, Region, RegionWalker, is_hot_loop, most_records
 from tirx_prof.probes.staging import Staging, find_staging
+from tirx_prof.probes.statements import compiles_to_nothing
 from tirx_prof.probes.sums import Sums
 from tirx_prof.probes.tending import Tending
 from tirx_prof.probes.watchdog import Watchdog
 from tirx_prof.trace import layouts
 from tirx_prof.trace.model import Site
-from tirx_prof.trace.places import ARRIVALS, WGMMA, Group
+from tirx_prof.trace.places import ARRIVALS, Group
 
 LAUNCH_HOOK = "tirx_prof.before_launch"
 # What the hook fills in: the arguments of Lane::open in managed.cuh, and those of the watchdog.
@@ -159,6 +161,7 @@ class _KernelLowering:
         markers = [marker for marker in markers_in(entry.statement) if marker.kind in RECORDED]
         value_words = max(map(_value_words, markers), default=0)
         self._with_barrier = {marker.name for marker in markers if marker.barrier is not None}
+        self._adjacent: set[Stmt] = set()
         self._sums: Sums | None = None
         self._tending: Tending | None = None
         self._staging: Staging | None = None
@@ -205,7 +208,8 @@ class _KernelLowering:
 
     def _choose_sink(self, plain: KernelResources, value_words: int) -> tuple[str, str | None, str]:
         if self._shared.marked:
-            self._tending = Tending(self._body, lambda m: 1 + _value_words(m), self._is_idle)
+            self._tending = Tending(self._body, lambda m: 1 + _value_words(m))
+            self._adjacent = _adjacent_arrivals(self._body) - self._tending.before
             slack_words = self._tending.most_words + 3  # and a sync, and a pad
         else:
             slack_words = _slack_words(self._entry, value_words)
@@ -218,9 +222,6 @@ class _KernelLowering:
         self._staging = found
         sink = f"SharedSink<{found.offset_bytes}, {found.half_words}, {slack_words}>"
         return "shared", None, f"Tracer<tirx_prof::{sink}>"
-
-    def _is_idle(self, marker: Marker) -> bool:
-        return marker.name in self._automatic and self._automatic[marker.name].kind == WGMMA
 
     def _expected_regions(self, markers: list[Marker]) -> tuple[str, ...]:
         """An automatic region may never run. It is missed only if other threads may run it."""
@@ -285,7 +286,14 @@ class _KernelLowering:
         value = (marker.operands[0] if marker.operands else 0, _value_words(marker))
         has_barrier = marker.name in self._with_barrier
         call = self._call(
-            "mark", _KINDS[marker.kind], index, checked, innermost, *value, has_barrier
+            "mark",
+            _KINDS[marker.kind],
+            index,
+            checked,
+            innermost,
+            *value,
+            has_barrier,
+            statement in self._adjacent,
         )
         names_barrier = marker.barrier is not None and not self._sums
         first = [self._call("name_barrier", marker.barrier)] if names_barrier else []
@@ -311,6 +319,18 @@ def _value_words(marker: Marker) -> int:
     if not marker.operands:
         return 0
     return 2 if tvm_compat.dtype_of(marker.operands[0]).endswith("64") else 1
+
+
+def _adjacent_arrivals(body: Stmt) -> set[Stmt]:
+    """Those with nothing but the pinning of registers between them and the end of a wait."""
+    found = set()
+    for block in tvm_compat.walk(body):
+        steps = [s for s in tvm_compat.blocks_of(block) if not compiles_to_nothing(s)]
+        for first, second in itertools.pairwise(steps if isinstance(block, tirx.SeqStmt) else ()):
+            end, arrival = marker_of(first), marker_of(second)
+            if end and end.kind is Kind.END and arrival and arrival.barrier is not None:
+                found |= {second} if arrival.kind is Kind.INSTANT else set()
+    return found
 
 
 def _slack_words(entry: DeviceEntry, value_words: int) -> int:

@@ -10,12 +10,6 @@ TIRX_PROF_INLINE uint64_t read_cycles() {
   return cycles;
 }
 
-TIRX_PROF_INLINE uint32_t read_low_cycles() {
-  uint32_t cycles;
-  asm volatile("mov.u32 %0, %%clock;" : "=r"(cycles)::"memory");
-  return cycles;
-}
-
 // The cheapest instruction that the compiler keeps, and that any subset of a warp may run.
 TIRX_PROF_INLINE void settle() { asm volatile("pmevent 7;" ::: "memory"); }
 
@@ -195,8 +189,8 @@ template <class Sink>
 struct Tracer {
   Lane lane;
   Sink sink;
-  uint64_t records, held_cycles;
-  uint32_t epoch, held_barrier;
+  uint64_t last_cycles, held_cycles;
+  uint32_t records, epoch, held_barrier;
 
   TIRX_PROF_INLINE void open(uint32_t group) {
     sink.open(group);
@@ -222,6 +216,7 @@ struct Tracer {
         put(TAG_SYNC_CYCLES, sync_cycles);
         put(TAG_SYNC_NS, sync_ns);
         epoch = now;
+        records = min(records, 0xF0000000u);  // far more than a lane can store
       }
       if (sink.full()) sink.drain(lane);
     }
@@ -233,12 +228,15 @@ struct Tracer {
   }
 
   // A begin reads the clock last and an end reads it first, to keep our work out of the region.
-  // If no marker lies between the two, even the begin's word waits for the end.
+  // If no marker lies between the two, even the begin's word waits for the end. An arrival that
+  // is adjacent to the marker before it takes that one's time.
   TIRX_PROF_INLINE void mark(uint32_t kind, uint32_t event, bool tends, bool innermost,
-                             int64_t value, uint32_t value_words, bool has_barrier) {
+                             int64_t value, uint32_t value_words, bool has_barrier,
+                             bool is_adjacent) {
     if (kind == BEGIN && tends) tend(read_cycles());
     put_value(value, value_words);
-    const uint64_t cycles = read_cycles();
+    const uint64_t cycles = is_adjacent ? last_cycles : read_cycles();
+    last_cycles = cycles;
     if (innermost && kind == END) put(event << KIND_BITS | BEGIN, held_cycles, has_barrier);
     if (innermost && kind == BEGIN) {
       held_cycles = cycles;
@@ -270,7 +268,7 @@ struct Summer {
 
   // Where the pass has seen that each begin has its end, `opened` stays zero and takes no register.
   TIRX_PROF_INLINE void mark(uint32_t kind, uint32_t site, bool may_stay_open, bool innermost,
-                             int64_t, uint32_t, bool) {
+                             int64_t, uint32_t, bool, bool) {
     if (site >= kNear) return mark_far(kind, site, may_stay_open && !innermost, innermost);
     if (site >= kWide) return mark_near(kind, site - kWide);
     if (kind == BEGIN) cycles[site] -= read_cycles();
@@ -279,9 +277,16 @@ struct Summer {
     if (may_stay_open && kind != INSTANT) opened[site] += kind == BEGIN ? 1 : -1;
   }
 
+  // %clock would do, but ptxas reads that with a slower instruction.
   TIRX_PROF_INLINE void mark_near(uint32_t kind, uint32_t index) {
-    if (kind == BEGIN) low_cycles[index] -= read_low_cycles();
-    if (kind == END) low_cycles[index] += read_low_cycles();
+    const uint64_t now = read_cycles();
+#ifdef XWIDE
+    const uint32_t low = uint32_t(now) + uint32_t(now >> 32) * (lane.room & 1);
+#else
+    const uint32_t low = now;
+#endif
+    if (kind == BEGIN) low_cycles[index] -= low;
+    if (kind == END) low_cycles[index] += low;
     if (kind == END) ++low_count[index];
   }
 
@@ -350,8 +355,8 @@ struct Probe {
 
   static TIRX_PROF_INLINE void mark(uint64_t* state, uint32_t kind, uint32_t index, bool checked,
                                     bool innermost, int64_t value, uint32_t value_words,
-                                    bool has_barrier) {
-    of(state).mark(kind, index, checked, innermost, value, value_words, has_barrier);
+                                    bool has_barrier, bool is_adjacent) {
+    of(state).mark(kind, index, checked, innermost, value, value_words, has_barrier, is_adjacent);
   }
 
   template <class Barrier>

@@ -32,6 +32,7 @@ _WORK = {
 _TRIES = re.compile(r"mbarrier_(try|test)_wait")
 _POLLS = re.compile(r"^ptx_(ld|atom).*_(acquire|relaxed|volatile)|nano_?sleep|ld_acquire|atomic")
 _ARRIVES = re.compile(r"^ptx_(mbarrier_arrive|cp_async_mbarrier_arrive|tcgen05_commit)")
+_EMPTY_ASM = re.compile(r'[^{]*\{\s*asm volatile\(""[^;]*;\s*\}\s*')
 _COMMENT = re.compile(r"//.*")
 
 
@@ -50,6 +51,13 @@ def wait_in_condition(statement: Stmt) -> str | None:
 def is_tile_primitive(statement: Stmt) -> bool:
     """Such as `Tx.copy`."""
     return isinstance(statement, tirx.TilePrimitiveCall)
+
+
+def compiles_to_nothing(statement: Stmt) -> bool:
+    """A declaration, or inline CUDA that only pins a register."""
+    if tvm_compat.op_name(statement) == "tirx.cuda.func_call":
+        return bool(_EMPTY_ASM.fullmatch(str(statement.value.args[-1].value)))
+    return isinstance(statement, tirx.AllocBuffer | tirx.DeclBuffer)
 
 
 def may_hold_barrier(statement: Stmt) -> bool:

@@ -1,5 +1,6 @@
 """Where a lane with automatic regions does its rare work: reading the timer, and draining."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 from tvm import tirx
@@ -8,6 +9,8 @@ from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.tvm_compat import Stmt
 from tirx_prof.probes.markers import Kind, Marker, marker_of, markers_in
 from tirx_prof.probes.regions import RECORDED, flatten, has_jump
+from tirx_prof.probes.statements import work_of
+from tirx_prof.trace.places import PRODUCTS
 
 _FEWEST_WORDS, _MOST_WORDS = 8, 24
 
@@ -15,14 +18,12 @@ _FEWEST_WORDS, _MOST_WORDS = 8, 24
 class Tending:
     """`before` holds the statements to tend before; at most `most_words` come between two of them.
 
-    Each loop tends once. It does so before a marker that `is_idle`, such as a wait for the tensor
-    cores, if it has one: time spent there is not missed.
+    Each loop tends once. If it starts products, it does so at the next marker: the tensor cores
+    have work then, so the time is not missed.
     """
 
-    def __init__(
-        self, body: Stmt, words_of: Callable[[Marker], int], is_idle: Callable[[Marker], bool]
-    ) -> None:
-        self._words_of, self._is_idle = words_of, is_idle
+    def __init__(self, body: Stmt, words_of: Callable[[Marker], int]) -> None:
+        self._words_of = words_of
         self.before: set[Stmt] = set()
         self.most_words = 0
         # A half is drained when it might not hold the next stretch, so the stretches are kept as
@@ -58,9 +59,8 @@ class Tending:
 
     def _loop(self, body: Stmt, words: int) -> int:
         jumps, steps = has_jump(body), list(flatten(body))
-        idle = (
-            s for s in steps if (m := marker_of(s)) and m.kind is Kind.BEGIN and self._is_idle(m)
-        )
+        after_products = itertools.dropwhile(lambda step: not _multiplies(step), steps)
+        idle = (s for s in after_products if (m := marker_of(s)) and m.kind is not Kind.END)
         self.before.add(steps[0] if jumps else next(idle, steps[0]))
         outer_most, self.most_words = self.most_words, 0
         while (after := self._visit(body, words)) > words:
@@ -69,6 +69,10 @@ class Tending:
             words = self.most_words = max(words, self.most_words + _deepest(body))
         self.most_words = max(self.most_words, outer_most)
         return words
+
+
+def _multiplies(statement: Stmt) -> bool:
+    return any(PRODUCTS in work_of(inner) for inner in tvm_compat.walk(statement))
 
 
 def _deepest(body: Stmt) -> int:

@@ -32,7 +32,8 @@ struct Watchdog {
       }
     }
     while (read_ns() - now_ns < kPauseNs) __nanosleep(100000);
-    __trap();
+    // Ends the kernel. With a trap instead, ptxas spills in roles that take more registers.
+    asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(log & 0) : "memory");
   }
 
   // Comes before the kernel's own wait, which then passes at once and orders memory as it did.

@@ -99,6 +99,14 @@ class Program:
         """For people: on stdout, unless that holds JSON."""
         print(message, file=sys.stderr if self._json_to_stdout else sys.stdout)
 
+    def say_slowdowns(self, reference: str) -> None:
+        """After `run`: how much longer than the reference each other implementation takes."""
+        for entry in self.report.entries if self.report else ():
+            times = entry.result["impls"]
+            for name in (name for name in times if name != reference and reference in times):
+                longer = entry.result.ratio(reference, name).value - 1
+                self.say(f"{entry.name}: {name} takes {longer:+.2%}")
+
     def run(
         self,
         builds: Iterable[Callable[[], Artifact]],

@@ -1,0 +1,122 @@
+"""What automatic regions cost our GEMM and prefill attention, built without their markers."""
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import tirx_prof as tp
+from tirx_prof.kernels import gemm, gemm_workload
+from tirx_prof.kernels.attention import prefill_kernel
+from tirx_prof.kernels.attention.workload import Prefill
+from tirx_prof.kernels.operands import ARCH
+from tirx_prof.terminal import run_program
+from tirx_prof.timing import program
+from tirx_prof.timing.check import Check
+from tirx_prof.timing.inputs import tensor_bytes
+from tirx_prof.timing.sweep import Workload
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "trace": {"mode": "trace"},
+    "trace without arrivals": {"mode": "trace", "exclude": "arrival"},
+    "summary": {"mode": "summary"},
+}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A kernel, fresh random arguments for it, and the index of its output among them."""
+
+    name: str
+    kernel: Callable[[], Any]
+    arguments: Callable[[], tuple[Any, ...]]
+    output: int
+
+
+def unmarked() -> tp.CudaProfiler:
+    """Leaves no marker in a kernel."""
+    return tp.CudaProfiler(profiler_enabled=False)
+
+
+def subject(kind: str) -> Subject:
+    """The sizes are those of the kernels' own benchmarks."""
+    if kind == "gemm":
+        product = gemm.Problem(4096, 4096, 4096)
+        config = gemm.choose_config(product)
+        return Subject(
+            f"gemm {product}",
+            functools.partial(gemm.make_kernel, config, unmarked),
+            lambda: gemm.prepare(*gemm_workload.make_case(product), config)[1],
+            output=2,
+        )
+    problem = Prefill(4, 4096, 16, 16, 128, "bfloat16", 4096, kind == "causal")
+    return Subject(
+        f"prefill 4x4096 {kind}",
+        functools.partial(prefill_kernel.make_kernel, problem.config, unmarked),
+        lambda: tuple(problem.prepare().launches["prefill"]),
+        output=3,
+    )
+
+
+@functools.cache
+def profiled(chosen: Subject, variant: str) -> tp.Profiled:
+    """One build with probes."""
+    return tp.profile(chosen.kernel(), auto=True, arch=ARCH, **VARIANTS[variant])
+
+
+def workload(chosen: Subject, variants: list[str]) -> Workload:
+    """Each variant against the plain build, whose output it must equal bit for bit."""
+
+    def plain(case: tuple[Any, ...]) -> torch.Tensor:
+        profiled(chosen, variants[0]).plain(*case)
+        return torch.as_tensor(case[chosen.output])
+
+    def with_probes(variant: str) -> Callable[[Any], None]:
+        @functools.cache
+        def launcher() -> Callable[..., None]:
+            if lost := profiled(chosen, variant)(*chosen.arguments()).lost:
+                raise tp.BenchError(f"{lost} records were lost")
+            return profiled(chosen, variant).launcher()
+
+        return lambda case: launcher()(*case)
+
+    def input_factory() -> tuple[Any, int]:
+        case = chosen.arguments()
+        return case, tensor_bytes(case)
+
+    return Workload(
+        name=chosen.name,
+        funcs={variant: with_probes(variant) for variant in variants},
+        input_factory=input_factory,
+        references={"plain": lambda: plain},
+        check=Check(plain, lambda case: case[chosen.output], tolerance=0),
+    )
+
+
+def main() -> int:
+    """Run the program."""
+    parser = argparse.ArgumentParser(
+        prog="python -m bench.auto", description=__doc__, allow_abbrev=False
+    )
+    kinds = ("gemm", "full", "causal")
+    parser.add_argument("--kernels", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    program.add_arguments(parser, trace=False)
+    arguments = parser.parse_args()
+    arguments.impls, variants = "all", list(dict.fromkeys(arguments.variants))
+    subjects = [subject(kind) for kind in dict.fromkeys(arguments.kernels)]
+    run = program.Program(arguments, ARCH)
+    code = run.run(
+        [lambda s=it, v=name: profiled(s, v).artifact for it in subjects for name in variants],
+        [workload(it, variants) for it in subjects],
+    )
+    run.say_slowdowns("plain")
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(run_program(main))

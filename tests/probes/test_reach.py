@@ -1,0 +1,99 @@
+import random
+
+import numpy as np
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tirx_prof.codegen import tvm_compat
+from tirx_prof.codegen.entries import device_entries
+from tirx_prof.probes.markers import Kind, Marker, marker_of
+from tirx_prof.probes.reach import Reach
+from tirx_prof.probes.tending import Tending
+
+
+def test_conditions_on_every_kind_of_index():
+    @T.prim_func
+    def kernel(out: T.Buffer((9,), "int32"), n: T.int32):
+        T.device_entry()
+        block = T.cta_id([4])
+        x, y = T.thread_id([64, 4])
+        group = T.warpgroup_id([2])
+        warp = T.warp_id_in_wg([4])
+        lane = T.lane_id([32])
+        own: T.int32 = T.tvm_warp_shuffle(T.uint32(0xFFFFFFFF), (y * 64 + x) >> 5, 0, 32, 32)
+        changed: T.int32 = lane
+        changed = changed + 1
+        if y == 3 and x < 2:
+            out[0] = 1
+        if (group == 1) & (warp == 2) & (lane == 31):
+            out[1] = 1
+        if own == 5:
+            if T.cuda.elect_sync():
+                out[2] = 1
+        elif T.Cast("uint32", own - 6) < 1 and block == n:
+            out[3] = 1
+        if changed == 3:
+            out[4] = 1
+        if not (lane > 0 or block > 0):
+            out[5] = 1
+
+    (entry,) = device_entries("kernel", kernel)
+    reach = Reach(entry.statement, 256)
+    stores = [s for s in tvm_compat.walk(entry.statement) if isinstance(s, tirx.BufferStore)][-6:]
+    assert [np.flatnonzero(reach.of[store]).tolist() for store in stores] == [
+        [192, 193],
+        [223],
+        [160],
+        list(range(192, 224)),
+        list(range(256)),
+        list(range(0, 256, 32)),
+    ]
+    assert [store in reach.unsure for store in stores] == [False] * 4 + [True, False]
+
+
+def random_block(draw, depth, in_loop=False):
+    steps = []
+    for _ in range(draw.randint(1, 7)):
+        kind = draw.choice(["mark"] * 4 + ["if", "loop"] * (depth > 0) + ["jump"] * in_loop)
+        condition = tirx.Var("condition", "bool")
+        if kind == "mark":
+            steps.append(Marker(Kind.INSTANT, "x").statement(None))
+        elif kind == "loop":
+            steps.append(tirx.While(condition, random_block(draw, depth - 1, True)))
+        elif kind == "jump":
+            jump = draw.choice([tirx.stmt.Break, tirx.stmt.Continue])()
+            steps.append(tirx.IfThenElse(condition, jump, None))
+        else:
+            branches = [random_block(draw, depth - 1, in_loop) for _ in range(2)]
+            steps.append(tirx.IfThenElse(condition, branches[0], draw.choice([None, branches[1]])))
+    return tvm_compat.sequence(*steps)
+
+
+def run(statement, draw, tending, words):
+    """Follows one random path; returns the jump that ends it, if one does."""
+    words += [0] * (statement in tending.before)
+    words[-1] += bool(marker_of(statement))
+    blocks = tvm_compat.blocks_of(statement)
+    if isinstance(statement, tirx.While):
+        for _ in range(draw.randrange(4)):
+            if run(statement.body, draw, tending, words) == "Break":
+                break
+        return None
+    if isinstance(statement, tirx.IfThenElse):
+        blocks = blocks[draw.randrange(2) :][:1]
+    for block in blocks:
+        if jump := run(block, draw, tending, words):
+            return jump
+    is_jump = isinstance(statement, tirx.stmt.Break | tirx.stmt.Continue)
+    return type(statement).__name__ if is_jump else None
+
+
+def test_no_path_writes_more_words_between_two_tendings_than_there_is_room_for():
+    for seed in range(60):
+        draw = random.Random(seed)
+        body = random_block(draw, 3)
+        tending, words = Tending(body, lambda _: 1), []
+        for _ in range(10):
+            words.append(0)
+            run(body, draw, tending, words)
+        assert max(words) <= tending.most_words <= 24, seed

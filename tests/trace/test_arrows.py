@@ -1,0 +1,55 @@
+import numpy as np
+
+import tirx_prof as tp
+from tests.support.commands import DATA
+from tests.support.trace_processor import processed_slices, query
+from tirx_prof.trace.arrows import PASSING_CYCLES, match_arrivals
+
+STARVED = DATA / "faults" / "few-stages.tirxprof"
+
+
+def plain_arrows(capture):
+    """(arrival's time, wait's end) by a search through all events."""
+    kinds = {place.region: place.kind for place in capture.trace.places}
+    events = capture.events()
+    rows = [dict(zip(events, row, strict=True)) for row in zip(*events.values(), strict=True)]
+    arrivals = [it for it in rows if kinds[it["region"]] == "mbarrier-arrival"]
+    passed, found = {}, []
+    for wait in (it for it in rows if kinds[it["region"]] == "mbarrier"):
+        key, end = (wait["block"], wait["value"]), wait["start_ns"] + wait["duration_ns"]
+        since, passed[wait["lane"], key] = passed.get((wait["lane"], key), -1), end
+        times = [it["start_ns"] for it in arrivals if (it["block"], it["value"]) == key]
+        times = [time for time in times if since <= time <= end]
+        if times and wait["duration_cycles"] > PASSING_CYCLES:
+            found.append((max(times), end))
+    return sorted(found)
+
+
+def test_each_wait_gets_the_last_arrival_at_its_barrier():
+    capture = tp.load(STARVED)
+    arrows, records = match_arrivals(capture.trace, capture.pairing), capture.trace.records
+    own = np.array(
+        ["publish" not in capture.regions[tag >> 2] for tag in records.tag[arrows.target]]
+    )
+    found = zip(
+        records.time_ns[arrows.source[own]], records.time_ns[arrows.target[own]], strict=True
+    )
+    assert sorted(found) == plain_arrows(capture)
+    assert own.sum() > 500
+
+
+def test_perfetto_draws_them_between_the_roles(tmp_path):
+    capture = tp.load(STARVED)
+    capture.to_perfetto(tmp_path / "t")
+    (flows,) = query(
+        tmp_path / "t",
+        """select a.name as source, b.name as target, min(b.ts - a.ts) as least, count() as number
+           from flow join slice a on a.id = slice_out join slice b on b.id = slice_in
+           group by 1, 2""",
+    )
+    assert sum(row[3] for row in flows) == len(match_arrivals(capture.trace, capture.pairing))
+    assert all(row[2] >= 0 for row in flows)
+    pairs = {(row[0].split(" ", 1)[-1][:12], row[1]) for row in flows}
+    assert {("ring.release", "woken by consumer"), ("full = T.met", "woken by producer")} <= pairs
+    own = [row for row in processed_slices(tmp_path / "t") if row[4] in capture.regions]
+    assert len(own) == len(capture.events()["region"])
