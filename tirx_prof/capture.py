@@ -10,10 +10,13 @@ import numpy as np
 from tirx_prof import text
 from tirx_prof.analysis.diagnosis import Diagnosis, diagnose
 from tirx_prof.analysis.summary import Summary, label_lanes, summarize
-from tirx_prof.codegen.files import StrPath, check_writable
+from tirx_prof.codegen.files import StrPath, check_writable, write_text
 from tirx_prof.errors import DataWarning, TraceError
 from tirx_prof.export import write_timeline
 from tirx_prof.export.timeline import Timeline
+from tirx_prof.page.blocks import Blocks
+from tirx_prof.page.content import page_content
+from tirx_prof.page.document import document, framed
 from tirx_prof.readings.counters import Counters
 from tirx_prof.readings.samples import Samples
 from tirx_prof.trace.capture_file import load_trace, save_trace
@@ -118,6 +121,19 @@ class Capture:
         """Write the timeline in Chrome's trace event format."""
         self.to_perfetto(path, writer="chrome")
 
+    def to_html(self, path: StrPath | None = None, *, blocks: Blocks = None) -> str:
+        """One self-contained page, which is also written to `path` if there is one.
+
+        `blocks`, such as `[0, 7]` or "0-3,7", are those of its timeline; by default a telling few.
+        """
+        if path is not None:
+            check_writable(path)
+        content = page_content(self.summary(), self.diagnose(), self.pairing, self._events, blocks)
+        page = document(content)
+        if path is not None:
+            write_text(path, page)
+        return page
+
     def save(self, path: StrPath) -> None:
         """Write a file that `tirx_prof.load` and the `tirx-prof` command read."""
         save_trace(self.trace, path)
@@ -125,6 +141,9 @@ class Capture:
     @functools.cached_property
     def _events(self) -> Any:
         return list_events(self.trace, self.pairing)
+
+    def _repr_html_(self) -> str:
+        return framed(self.to_html())
 
     def __repr__(self) -> str:
         trace = self.trace

@@ -29,6 +29,8 @@ def add_commands(commands: Any) -> None:
     form.add_argument("--json", action="store_true")
     form.add_argument("--csv", action="store_true")
     form.add_argument("--stalls", choices=LEVELS, help="only the samples, at this level")
+    form.add_argument("--html", metavar="OUT", help="write one self-contained page")
+    report.add_argument("--blocks", metavar="0-3,7", help="those of the page's timeline")
     report.set_defaults(run=_report)
 
     export = commands.add_parser("export", help="write a timeline for Perfetto")
@@ -81,6 +83,12 @@ def open_capture(arguments: argparse.Namespace) -> Capture:
 
 
 def _report(arguments: argparse.Namespace) -> None:
+    if arguments.html is not None:
+        output = _output(arguments.html, [input_path(arguments)])
+        open_capture(arguments).to_html(output, blocks=arguments.blocks)
+        return
+    if arguments.blocks is not None:
+        raise Error("--blocks chooses the timeline of a page; add --html OUT")
     with warnings.catch_warnings():
         if not (arguments.json or arguments.csv):
             warnings.simplefilter("ignore", DataWarning)  # the table ends with them

@@ -1,0 +1,71 @@
+// Building elements. Strings become text nodes, never markup.
+
+const PALETTE = [
+  "#e8853d", "#5b9bd5", "#59b36b", "#dd6b78", "#a284d6", "#d9b93a",
+  "#45b8b0", "#d987c3", "#a9835e", "#9cb84a", "#7c8be0", "#f0a48c",
+];
+
+const ARRIVAL = -1;
+
+function colourOf(rank) {
+  if (rank === ARRIVAL) return "#7d8795";
+  return PALETTE[rank] ?? `hsl(${(rank * 137.5) % 360} 38% 62%)`;
+}
+
+// "div.a.b" is a div of the classes a and b. Children that are null or false are skipped.
+function el(kind, ...children) {
+  const [tag, ...classes] = kind.split(".");
+  const node = document.createElement(tag);
+  if (classes.length) node.className = classes.join(" ");
+  return fill(node, ...children);
+}
+
+function fill(node, ...children) {
+  node.replaceChildren();
+  for (const child of children.flat(Infinity)) if (child || child === 0) node.append(child);
+  return node;
+}
+
+function set(node, properties, style = {}) {
+  Object.assign(node.style, style);
+  return Object.assign(node, properties);
+}
+
+function button(kind, label, onclick, title = "") {
+  return set(el(`button${kind}`, label), { onclick, title, type: "button" });
+}
+
+function menu(name, labels, chosen, onchoice) {
+  const node = el("select", labels.map((label) => el("option", label)));
+  const onchange = () => onchoice(node.selectedIndex);
+  return set(node, { ariaLabel: name, selectedIndex: chosen, onchange });
+}
+
+const notes = (texts) => texts.map((text) => el("p.note", text));
+const swatch = (colour) => set(el("span.swatch"), {}, { background: colour });
+const whole = (number) => number.toLocaleString("en-US");
+
+function meter(share) {
+  return el("span.meter", set(el("span"), {}, { width: `${100 * Math.min(share, 1)}%` }));
+}
+
+const tip = set(el("div.tip"), { hidden: true, role: "tooltip" });
+
+function showTip(event, title, pairs) {
+  const rows = pairs.filter(Boolean).map(([key, value]) => [el("dt", key), el("dd", value)]);
+  set(fill(tip, el("b", title), el("dl", rows)), { hidden: false }, { left: "0", top: "0" });
+  const { clientWidth, clientHeight } = document.documentElement;
+  const below = event.clientY + 16;
+  const top = below + tip.offsetHeight < clientHeight ? below : below - 28 - tip.offsetHeight;
+  const left = Math.min(event.clientX + 14, clientWidth - tip.offsetWidth - 8);
+  set(tip, {}, { left: `${Math.max(left, 0)}px`, top: `${Math.max(top, 0)}px` });
+}
+
+function hideTip() {
+  tip.hidden = true;
+}
+
+function withTip(node, title, pairs) {
+  const onpointermove = (event) => showTip(event, title, pairs);
+  return set(node, { onpointermove, onpointerleave: hideTip });
+}
