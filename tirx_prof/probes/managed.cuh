@@ -277,16 +277,9 @@ struct Summer {
     if (may_stay_open && kind != INSTANT) opened[site] += kind == BEGIN ? 1 : -1;
   }
 
-  // %clock would do, but ptxas reads that with a slower instruction.
   TIRX_PROF_INLINE void mark_near(uint32_t kind, uint32_t index) {
-    const uint64_t now = read_cycles();
-#ifdef XWIDE
-    const uint32_t low = uint32_t(now) + uint32_t(now >> 32) * (lane.room & 1);
-#else
-    const uint32_t low = now;
-#endif
-    if (kind == BEGIN) low_cycles[index] -= low;
-    if (kind == END) low_cycles[index] += low;
+    if (kind == BEGIN) low_cycles[index] -= read_cycles();
+    if (kind == END) low_cycles[index] += read_cycles();
     if (kind == END) ++low_count[index];
   }
 

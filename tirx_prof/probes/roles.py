@@ -84,7 +84,8 @@ class Roles:
 
     def _name(self, warp: int) -> str:
         work = self._work[warp]
-        if all(other == work for other in self._work):
+        is_specialised = any(other & {LOADS, PRODUCTS} for other in self._work)
+        if not is_specialised or all(other == work for other in self._work):
             return "worker"
         if PRODUCTS in work:
             return "consumer"
