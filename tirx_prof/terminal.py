@@ -35,10 +35,23 @@ def run_program(program: Callable[[], int | None]) -> int:
         except KeyboardInterrupt:
             return INTERRUPTED
         except OSError as error:
-            # Python would try once more to flush what stdout has refused.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _abandon_stdout()
             if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has seen enough
                 return 0
             print(text.printable(f"error: {error}"), file=sys.stderr)
             return USER_ERROR
     return code
+
+
+def print_verdict(report: object, *, failed: bool) -> int:
+    """The exit code. A reader such as `head` that has seen enough does not hide a failure."""
+    try:
+        print(report, flush=True)
+    except BrokenPipeError:
+        _abandon_stdout()
+    return int(failed)
+
+
+def _abandon_stdout() -> None:
+    """Python would try once more to flush what stdout has refused."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

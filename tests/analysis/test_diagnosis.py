@@ -43,7 +43,7 @@ def assert_names_the_fault(diagnosis, kind, title, line):
 def assert_is_healthy(diagnosis):
     assert all(finding.share < 0.05 for finding in diagnosis), diagnosis
     (waits,) = (it for it in diagnosis.kernels[0].dependencies if it.role == "producer")
-    assert (waits.waits_on, waits.share > 0.5, waits.is_healthy) == ("consumer", True, True)
+    assert (waits.waits_on, waits.share > 0.3, waits.is_healthy) == ("consumer", True, True)
 
 
 @pytest.mark.parametrize(("fault", "kind", "title", "line"), PLANTED)

@@ -17,6 +17,7 @@ def probes():
     gemm.build_kernel(config)(*arguments)
     for mode in ("trace", "summary"):
         tp.profile(gemm.make_kernel(config), mode)(*arguments)
+        tp.profile(gemm.make_kernel(config), mode, auto=True, hang_timeout=100)(*arguments)
 
     counts = torch.tensor([300, 7], dtype=torch.int32, device="cuda")
     for shared_bytes in (0, 227 * 1024):

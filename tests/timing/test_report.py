@@ -26,7 +26,9 @@ def changed(path, change=lambda content: None, **factors):
 
 def test_a_result_of_format_1_opens_whole():
     report = load_report(VERSION_1)
-    assert json.loads(report.to_json()) == json.loads(VERSION_1.read_text())
+    old = json.loads(VERSION_1.read_text())
+    workloads = [workload | {"readings": None} for workload in old["workloads"]]
+    assert json.loads(report.to_json()) == old | {"version": 2, "workloads": workloads}
     row = next(report.rows())
     assert (row["workload"], row["impl"], row["timer"]) == (
         "4096x4096x4096 bfloat16",
@@ -37,6 +39,13 @@ def test_a_result_of_format_1_opens_whole():
     assert row["gb_per_s"] == pytest.approx(6 * 4096**2 / 168.14e3, rel=1e-4)
     assert row["ceiling_share"] == pytest.approx(817.4 / 805, rel=1e-2)
     assert str(row["ratios"]["cublas"]) == "1.016x [1.015, 1.017] faster"
+
+
+def test_a_result_of_format_2_opens_whole():
+    path = VERSION_1.with_name("benchmark-v2.json")
+    report = load_report(path)
+    assert json.loads(report.to_json()) == json.loads(path.read_text())
+    assert set(report.entries[0].readings["counters"]) == {"tirx", "cublas"}
 
 
 def test_every_form_keeps_names_as_text(tmp_path):

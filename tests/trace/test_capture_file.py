@@ -9,6 +9,7 @@ import tirx_prof as tp
 from tests.support.commands import ROOT
 
 VERSION_1 = ROOT / "tests" / "data" / "capture-v1.tirxprof"
+VERSION_2 = VERSION_1.with_name("capture-v2.tirxprof")
 
 
 def rewritten(path, change):
@@ -32,6 +33,18 @@ def test_a_capture_of_format_1_opens_whole():
     events = capture.events()
     assert sorted(set(events["value"][events["region"] == "tile"])) == list(range(128))
     assert capture.disturbance["gemm_kernel"].profiled.shared_bytes == 232384
+
+
+def test_a_capture_of_format_2_opens_whole(tmp_path):
+    capture = tp.load(VERSION_2)
+    assert (len(capture.trace.lanes), len(capture.trace.records)) == (256, 512)
+    assert capture.counters["row_sums_kernel"]["smsp__inst_executed.sum"] == 232256
+    assert (capture.samples.total, capture.trace.card.sm_count) == (2658, 132)
+    assert capture.trace.places[-1].frames[-1].text == "T.cuda.cta_sync()"
+    capture.save(tmp_path / "again")
+    manifests = (zipfile.Path(it, "manifest.json") for it in (VERSION_2, tmp_path / "again"))
+    before, after = (json.loads(it.read_text()) for it in manifests)
+    assert before == after
 
 
 def test_saving_loses_nothing_and_is_compact(tmp_path):
@@ -69,7 +82,7 @@ def test_cut_or_damaged_files_are_refused_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=2), "format 2.*upgrade"),
+        (lambda m: m.update(version=3), "format 3.*upgrade"),
         (lambda m: m["rows"].update(records=10**12), "claims 1000000000000 records"),
         (lambda m: m["rows"].update(records=10**8), "length of records"),
         (lambda m: m.update(regions=["one"]), "wrong region"),

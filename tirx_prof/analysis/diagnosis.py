@@ -24,7 +24,7 @@ LEAST_SHARE = 0.02
 
 @dataclass(frozen=True)
 class Dependency:
-    """The share of a role's time in waits that another role's arrival ended."""
+    """The share of a role's time that it is blocked until another role arrives."""
 
     role: str
     waits_on: str
@@ -33,7 +33,9 @@ class Dependency:
 
     def __str__(self) -> str:
         verdict = ", as it should: its pipeline is full" if self.is_healthy else ""
-        return f"{self.role} waits on {self.waits_on} for {self.share:.0%} of its time{verdict}"
+        return (
+            f"{self.role} is blocked on {self.waits_on} for {self.share:.0%} of its time{verdict}"
+        )
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ def _dependencies(
     roles = np.array([view.trace.role_name(lane) for lane in view.lanes.tolist()], object)
     names, role = np.unique(roles, return_inverse=True)
     waited_ns = np.zeros((len(names), len(names)))
-    np.add.at(waited_ns, (role[wakings.lane], role[wakings.source_lane]), wakings.duration_ns)
+    np.add.at(waited_ns, (role[wakings.lane], role[wakings.source_lane]), wakings.blocked_ns)
     is_fed = not any(it.kind == "starved" and it.share >= 0.1 for it in findings)
     for waiter, other in zip(*np.nonzero(waited_ns), strict=True):
         own = role == waiter

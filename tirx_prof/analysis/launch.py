@@ -66,8 +66,7 @@ class LaunchView:
             ns_per_cycle = (lanes.end_ns - lanes.start_ns) / np.maximum(lanes.cycles, 1)
             self.duration_ns = cycles * ns_per_cycle[lane]
         self.lane = position[lane]
-        passing = np.minimum(PASSING_CYCLES * self.count / np.maximum(cycles, 1), 1)
-        self.blocked_ns = self.duration_ns * (1 - passing)
+        self.blocked_ns = blocked_ns(self.duration_ns, cycles, self.count)
 
     @functools.cached_property
     def places(self) -> list[places.Place | None]:
@@ -152,6 +151,12 @@ class LaunchView:
         return Finding(
             kind, self.launch.label, title, gain_ns, share, tuple(evidence), advice, frames
         )
+
+
+def blocked_ns(duration_ns: Array, cycles: Array, count: Array | int) -> Array:
+    """The time of some waits, less what they take to pass an open barrier."""
+    blocked: Array = duration_ns * np.maximum(1 - PASSING_CYCLES * count / np.maximum(cycles, 1), 0)
+    return blocked
 
 
 def most(index: Array, values: Array) -> Array:

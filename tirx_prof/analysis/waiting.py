@@ -7,7 +7,7 @@ import numpy as np
 
 from tirx_prof import text
 from tirx_prof.analysis.finding import Finding
-from tirx_prof.analysis.launch import DATA_WAITS, MEETINGS, LaunchView, least, most
+from tirx_prof.analysis.launch import DATA_WAITS, MEETINGS, LaunchView, blocked_ns, least, most
 from tirx_prof.trace import places
 from tirx_prof.trace.arrows import Arrows
 from tirx_prof.trace.layouts import KIND_BITS
@@ -24,7 +24,7 @@ class Wakings:
 
     lane: Array
     region: Array
-    duration_ns: Array
+    blocked_ns: Array
     source_lane: Array
     since_arrival_ns: Array
 
@@ -37,10 +37,13 @@ class Wakings:
         )
         own = np.isin(lane, view.lanes)
         ends = arrows.target[own]
+        duration_ns, cycles = (
+            it[ends] - it[pairing.partner[ends]] for it in (records.time_ns, records.cycles)
+        )
         return cls(
             np.searchsorted(view.lanes, lane[own]),
             records.tag[ends] >> KIND_BITS,
-            records.time_ns[ends] - records.time_ns[pairing.partner[ends]],
+            blocked_ns(duration_ns, cycles, 1),
             np.searchsorted(view.lanes, source[own]),
             records.time_ns[ends] - records.time_ns[arrows.source[own]],
         )
@@ -98,7 +101,7 @@ def _starved(view: LaunchView, rows: Array, wakings: Wakings) -> Finding:
     region = _costliest(view, rows)
     worker = view.trace.role_name(view.lanes[view.lane[rows & (view.region == region)][0]])
     share = view.blocked_ns[rows].sum() / view.lane_time_ns(view.workers)
-    evidence = [f"The {worker} lanes wait for data for {share:.0%} of their time."]
+    evidence = [f"The {worker} lanes are blocked on data for {share:.0%} of their time."]
     gain_ns = view.gain_ns(_all_blocked_ns(view, rows))
     woken = wakings.region == region
     feeders = view.does(places.LOADS) & ~view.workers
@@ -123,8 +126,8 @@ def _starved(view: LaunchView, rows: Array, wakings: Wakings) -> Finding:
         return _slow_role(view, feeders, gain_ns, evidence)
     if own.any():
         evidence.append(
-            f"The {name} is not slow: it waits for {idle:.0%} of its time too, so data is asked "
-            "for too late, or memory is the limit."
+            f"The {name} is not slow: it is blocked for {idle:.0%} of its time too, so data is "
+            "asked for too late, or memory is the limit."
         )
     if woken.any():
         stages = len(np.unique(view.barrier[rows & (view.region == region)]))
@@ -196,8 +199,8 @@ def _slow_role(view: LaunchView, lanes: Array, gain_ns: float, evidence: list[st
 def _all_blocked_ns(view: LaunchView, rows: Array) -> Array:
     """For each block: while one worker waits, another may keep the SM busy."""
     if not view.is_timeline:
-        blocked_ns = np.where(view.workers, view.per_lane(rows, view.blocked_ns), np.inf)
-        return np.nan_to_num(least(view.block_of, blocked_ns), posinf=0)
+        own_ns = np.where(view.workers, view.per_lane(rows, view.blocked_ns), np.inf)
+        return np.nan_to_num(least(view.block_of, own_ns), posinf=0)
     end_ns = (view.start_ns + view.duration_ns)[rows]
     ones = np.ones(len(end_ns), np.int64)
     return view.all_workers_in(view.lane[rows], end_ns - view.blocked_ns[rows], end_ns, ones)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tirx_prof.errors import BenchError
+from tirx_prof.terminal import print_verdict
 
 # By path, because a user's own bench.py would hide the package of that name.
 _PROGRAMS = Path(__file__).parents[2] / "bench"
@@ -51,6 +52,5 @@ def _compare(arguments: argparse.Namespace) -> int:
         raise BenchError(f"--threshold is a percentage such as 3, not {arguments.threshold!r}")
     old, new = load_report(arguments.old), load_report(arguments.new)
     comparison = compare(old, new, percent / 100, arguments.relative_to)
-    print(comparison)
-    print(f"{len(comparison.regressions)} regression(s) past {percent:g}%")
-    return 1 if comparison.regressions else 0
+    verdict = f"{len(comparison.regressions)} regression(s) past {percent:g}%"
+    return print_verdict(f"{comparison}\n{verdict}", failed=bool(comparison.regressions))

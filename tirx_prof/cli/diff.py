@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import os
 import sys
 import warnings
 from typing import Any
@@ -13,6 +12,7 @@ from tirx_prof.analysis.diff import diff
 from tirx_prof.capture import load
 from tirx_prof.codegen.errors import Error
 from tirx_prof.errors import DataWarning
+from tirx_prof.terminal import print_verdict
 
 
 def add_commands(commands: Any) -> None:
@@ -37,11 +37,5 @@ def _diff(arguments: argparse.Namespace) -> int:
     if arguments.json:
         for kind, lines in (("warning", result.warnings), ("regression", result.regressions)):
             sys.stderr.writelines(text.printable(f"{kind}: {line}") + "\n" for line in lines)
-    try:
-        print(json.dumps(result.to_dict(), indent=1) if arguments.json else result, flush=True)
-    except BrokenPipeError:
-        if not result.regressions:
-            raise
-        # A reader such as `head` that has seen enough must not turn a failure into a success.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 1 if result.regressions else 0
+    report = json.dumps(result.to_dict(), indent=1) if arguments.json else result
+    return print_verdict(report, failed=bool(result.regressions))

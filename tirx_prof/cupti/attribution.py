@@ -17,6 +17,8 @@ _NOT_ISSUED = "_not_issued"
 _LONGEST_CUDA = 200
 _INSTRUCTION_BYTES = 16
 _BARRIER = re.compile(r"\bBAR\.(SYNC|RED)|UCGABAR_WAIT")
+_WGMMA = re.compile(r"GMMA|WARPGROUP")
+_MOST_RUN_AHEAD = 4
 
 
 def attribute(
@@ -68,14 +70,22 @@ def attribute(
 
 
 def _blame_barriers(counts: Mapping[int, Stalls], listing: Mapping[int, Sass]) -> dict[int, Stalls]:
-    """A warp that waits at a barrier is seen at the next instruction that is no clock read."""
+    """A warp that waits at a barrier is seen an instruction or a few after it."""
     moved: dict[int, Stalls] = collections.defaultdict(Stalls)
     for offset, reasons in counts.items():
-        before = offset - _INSTRUCTION_BYTES
-        while before in listing and "SR_CLOCK" in listing[before].text:
-            before -= _INSTRUCTION_BYTES
-        follows_barrier = before in listing and _BARRIER.search(listing[before].text)
+        barrier = _barrier_before(offset, listing)
         for reason, count in reasons.items():
-            is_its_wait = follows_barrier and reason.removesuffix(_NOT_ISSUED) == "barrier"
-            moved[before if is_its_wait else offset][reason] += count
+            is_its_wait = reason.removesuffix(_NOT_ISSUED) == "barrier"
+            moved[barrier if is_its_wait else offset][reason] += count
     return moved
+
+
+def _barrier_before(offset: int, listing: Mapping[int, Sass]) -> int:
+    """`offset` itself if there is none, or if the wait may be for a wgmma, which reads the same."""
+    for distance in range(_MOST_RUN_AHEAD + 1):
+        before = offset - distance * _INSTRUCTION_BYTES
+        if before not in listing or _WGMMA.search(listing[before].text):
+            break
+        if distance and _BARRIER.search(listing[before].text):
+            return before
+    return offset

@@ -1,6 +1,6 @@
 """Keeps markers from reading the clock before the barrier above them has made them wait.
 
-At a block, named or cluster barrier, a warp stops at the next instruction that is no clock read.
+At a block, named or cluster barrier, a warp stops late, and a clock read can slip through.
 """
 
 import itertools
