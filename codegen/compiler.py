@@ -70,6 +70,8 @@ def compile_cuda(
         raise CompileError("NVSHMEM kernels need a device link; build them with TVM's own callback")
     toolchain = find_toolchain()
     all_flags = (f"-arch={arch.replace('sm', 'compute')}", *_FRONTEND_FLAGS[toolchain.frontend])
+    if _tvm_mode() == "nvcc" and os.environ.get("TVM_CUDA_NVCC_NO_FAST_MATH"):
+        all_flags = tuple(flag for flag in all_flags if flag != "--use_fast_math")
     all_flags = (*all_flags, *flags)
     all_ptxas_flags = (f"-arch={arch}", *_PTXAS_FLAGS, *ptxas_flags)
     key = cache.cache_key(
@@ -100,6 +102,19 @@ def compile_cuda(
         ptxas_log=log,
         cached=cached,
     )
+
+
+def tvm_extra_flags() -> tuple[list[str], list[str]]:
+    """What the environment adds to TVM's own compiler and to its ptxas."""
+    flags = os.environ.get("TVM_CUDA_NVRTC_EXTRA_OPTS", "") if _tvm_mode() == "nvrtc" else ""
+    ptxas_flags = shlex.split(os.environ.get("TVM_CUDA_PTXAS_EXTRA_OPTS", ""))
+    if level := os.environ.get("TVM_CUDA_PTXAS_REG_LEVEL"):
+        ptxas_flags.insert(0, f"--register-usage-level={level}")
+    return shlex.split(flags), ptxas_flags
+
+
+def _tvm_mode() -> str:
+    return os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower()
 
 
 def reassemble(compilation: Compilation, ptx: str) -> Compilation:

@@ -18,6 +18,7 @@ import torch
 import tvm
 
 from tirx_prof.codegen import tvm_compat
+from tirx_prof.codegen.compiler import tvm_extra_flags
 from tirx_prof.codegen.entries import device_entries
 from tirx_prof.codegen.errors import Error
 from tirx_prof.cupti import CounterSession, CuptiError, SamplingSession
@@ -39,7 +40,9 @@ class Interceptor:
         selection: Selection,
         say: Callable[[str], None],
         on_trace: Callable[[], None],
+        is_tvms_callback: Callable[[], bool],
     ) -> None:
+        self._is_tvms_callback = is_tvms_callback
         if selection.counters is not None:
             try:
                 check_metrics(selection.counters)
@@ -49,6 +52,7 @@ class Interceptor:
         self.selection, self.say, self.on_trace = selection, say, on_trace
         self.traces: list[Trace] = []
         self.kernels: list[_Kernel] = []
+        self.other_pipelines: list[str] = []  # kernels that were not built with "tirx"
         self.lock = threading.RLock()
         self._process = os.getpid()
 
@@ -62,12 +66,18 @@ class Interceptor:
         if _own_build.get():
             return
         module = tvm.IRModule.from_expr(mod) if isinstance(mod, tvm.tirx.PrimFunc) else mod
-        request = current_request.get() or Request(module)
+        request = current_request.get() or Request(module, *tvm_extra_flags())
         target = tvm.target.Target.current() if target is None else tvm.target.Target(target)
-        if pipeline != "tirx" or (target is not None and target.kind.name != "cuda"):
+        if target is not None and target.kind.name != "cuda":
+            return
+        functions = tvm_compat.functions(module)
+        names = [n for n, it in functions.items() if device_entries(n, it) and not has_probes(it)]
+        if pipeline != "tirx":
+            self.other_pipelines += names
             return
         arch = str(target.attrs["arch"]) if target and "arch" in target.attrs else None
         context = tvm.transform.PassContext.current()
+        has_own_callback = not current_request.get() and not self._is_tvms_callback()
 
         @functools.cache
         def profiled() -> Profiled | None:
@@ -75,6 +85,11 @@ class Interceptor:
             options = Options(
                 True, selection.include, selection.exclude, selection.lanes, selection.hang_timeout
             )
+            if has_own_callback:
+                self.say(
+                    f"warning: {', '.join(kernels)} gets its probes with TVM's compiler flags, "
+                    "not with those of the script's compile callback"
+                )
             with self.reporting(), context:
                 try:
                     return Profiled(
@@ -85,16 +100,11 @@ class Interceptor:
                         request.ptxas_flags,
                         options,
                     )
-                except Error as error:
+                except Exception as error:  # a fault of ours must not become the program's
                     self.say(f"{', '.join(kernels)} will run without probes: {error}")
                     return None
 
-        functions = tvm_compat.functions(module)
-        kernels = {
-            name: _Kernel(self, name, profiled)
-            for name, function in functions.items()
-            if device_entries(name, function) and not has_probes(function)
-        }
+        kernels = {name: _Kernel(self, name, profiled) for name in names}
         self.kernels += kernels.values()
         exported = [name for name, f in functions.items() if "global_symbol" in f.attrs]
         get_function = built.get_function
@@ -127,6 +137,7 @@ class _Kernel:
         self.launches = 0
         self.owed: list[str] = []
         self._trace_index: int | None = None
+        self._shapes: list[tuple[int, ...]] = []  # of that launch's tensors
 
     def launch(self, plain: Callable[..., Any], *arguments: Any) -> Any:
         owner, selection = self._owner, self._owner.selection
@@ -138,9 +149,10 @@ class _Kernel:
             is_chosen = selection.takes_launch(self.launches)
             is_wanted = is_chosen or self.owed or selection.hang_timeout
             if is_wanted and selection.takes_kernel(self.name) and (built := self._build()):
-                if self.owed and not is_chosen:
+                if self.owed and not is_chosen and _shapes(arguments) == self._shapes:
                     return self._read(built[self.name], plain, arguments)
-                return self._trace(built[self.name], plain, arguments, is_chosen)
+                if is_chosen or selection.hang_timeout:
+                    return self._trace(built[self.name], plain, arguments, is_chosen)
         return plain(*arguments)
 
     def _trace(
@@ -167,6 +179,7 @@ class _Kernel:
                 return returned
             if self._trace_index is None:
                 self._trace_index, self.owed = len(owner.traces) - 1, owner.selection.readings()
+                self._shapes = _shapes(arguments)
             owner.on_trace()
         return returned
 
@@ -190,3 +203,7 @@ class _Kernel:
             trace = owner.traces[self._trace_index]
             owner.traces[self._trace_index] = dataclasses.replace(trace, **changes)
         return outcome[0] if outcome else plain(*arguments)
+
+
+def _shapes(arguments: Sequence[Any]) -> list[tuple[int, ...]]:
+    return [tuple(it.shape) for it in arguments if hasattr(it, "shape")]

@@ -98,10 +98,15 @@ def diagnose(trace: Trace, pairing: Pairing, events: Events) -> Diagnosis:
     for launch in recorded[np.argsort(spans_ns, kind="stable")].tolist():
         it = trace.launches[launch]
         alike[it.label, it.blocks, it.disturbance, int(passes[launch]).bit_length()].append(launch)
+    variants = collections.Counter(trace.launches[it[0]].kernel for it in alike.values())
+    unread = dataclasses.replace(trace, counters=None, samples=None)
+    has_readings = trace.counters is not None or trace.samples is not None
     kernels = []
     for launches in alike.values():
         launch = launches[(len(launches) - 1) // 2]
-        view = LaunchView(trace, events, launch)
+        # Counters and samples know a kernel by its name alone.
+        is_unclear = has_readings and variants[trace.launches[launch].kernel] > 1
+        view = LaunchView(unread if is_unclear else trace, events, launch)
         wakings = waiting.Wakings.of(view, pairing, arrows)
         found = [*schedule.find(view), *hardware.find(view)]
         found += [] if view.has_losses else [*waiting.find(view, wakings), *overlap.find(view)]
@@ -113,7 +118,7 @@ def diagnose(trace: Trace, pairing: Pairing, events: Events) -> Diagnosis:
                 view.span_ns,
                 tuple(it for it in weighed if it.share >= LEAST_SHARE),
                 () if view.has_losses else tuple(_dependencies(view, wakings, weighed)),
-                tuple(_notes(view, len(launches))),
+                tuple(_notes(view, len(launches), is_unclear)),
             )
         )
     return Diagnosis(tuple(sorted(kernels, key=lambda kernel: -kernel.span_ns)))
@@ -136,9 +141,11 @@ def _dependencies(
             yield Dependency(str(names[waiter]), str(names[other]), share, feeds and is_fed)
 
 
-def _notes(view: LaunchView, launches: int) -> Iterator[str]:
+def _notes(view: LaunchView, launches: int, is_unclear: bool) -> Iterator[str]:
     if launches > 1:
         yield f"this is the middle one of {launches} launches by length"
+    if is_unclear:
+        yield "counters and samples are not used, as launches that differ have this name"
     if busiest := hardware.busiest_unit(view):
         yield f"the counters show {busiest[0]} at {busiest[1]:.0%} of peak"
     if (it := view.launch.disturbance) and it.plain.spill_bytes:

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from tirx_prof.interception import Interceptor
 
 
+_MOST_NAMED = 8
+
+
 def add_commands(commands: Any) -> None:
     """Add it to the command's parser."""
     run = commands.add_parser(
@@ -108,6 +111,13 @@ class Program:
         """`tvm.compile` and `tvm.build` both call this function."""
         tirx = importlib.import_module("tvm.tirx")
         original = tirx.build
+        compiler = functools.partial(
+            sys.modules["tvm"].get_global_func, "tvm_callback_cuda_compile", allow_missing=True
+        )
+        tvms_own = compiler()
+
+        def is_tvms_callback() -> bool:
+            return tvms_own is None or tvms_own.same_as(compiler())
 
         @functools.wraps(original)
         def build(*arguments: Any, **options: Any) -> Any:
@@ -115,7 +125,7 @@ class Program:
 
             built = original(*arguments, **options)
             self._interceptor = self._interceptor or Interceptor(
-                self._selection, self._say, self._save_now_and_then
+                self._selection, self._say, self._save_now_and_then, is_tvms_callback
             )
             if os.getpid() == self._process:
                 self._interceptor.watch(built, *arguments, **options)
@@ -145,8 +155,12 @@ class Program:
         kernels = self._interceptor.kernels if self._interceptor else []
         for kernel in (kernel for kernel in kernels if kernel.owed):
             self._say(
-                f"{kernel.name} has no {' or '.join(kernel.owed)}: each takes one more launch"
+                f"{kernel.name} has no {' or '.join(kernel.owed)}: each takes one more launch, "
+                "with tensors of the same shapes"
             )
+        if self._interceptor and (others := list(dict.fromkeys(self._interceptor.other_pipelines))):
+            names = ", ".join(others[:_MOST_NAMED]) + ", ..." * (len(others) > _MOST_NAMED)
+            self._say(f'not profiled, as they were built without tir_pipeline="tirx": {names}')
         if not (self._interceptor and self._interceptor.traces):
             seen = ", ".join(dict.fromkeys(f"{it.name} x{it.launches}" for it in kernels))
             why = f"kernels and their launches: {seen}" if seen else "it compiled no TIRx kernel"

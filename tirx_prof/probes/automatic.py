@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.entries import DeviceEntry, device_entries, map_entries
-from tirx_prof.codegen.tvm_compat import IRModule, Stmt
+from tirx_prof.codegen.tvm_compat import Expr, IRModule, Stmt
 from tirx_prof.probes import statements
 from tirx_prof.probes.iket import IketRanges
 from tirx_prof.probes.markers import Kind, Marker, marker_of, markers_in
@@ -118,13 +118,14 @@ class _Marking:
 
     def _visit(self, statement: Stmt) -> Stmt:
         if self._is_region(statement):
-            return _around(statement, self._chosen[statement])
+            marked = self._if_predicate(statement, _around(statement, self._chosen[statement]))
+            return statement if marked is None else marked
         if self._is_arrival(statement):
-            return tvm_compat.sequence(self._arrival(statement), statement)
+            return self._after_instant(statement, statement)
         if self._only_picks_a_thread(statement):
             inner = statement.then_case
             if self._is_arrival(inner):
-                return tvm_compat.sequence(self._arrival(inner), statement)
+                return self._after_instant(inner, statement)
             return _around(statement, self._chosen[inner], inner)
         blocks = [self._visit(block) for block in tvm_compat.blocks_of(statement)]
         return tvm_compat.with_blocks(statement, blocks)
@@ -140,24 +141,42 @@ class _Marking:
             return False
         if isinstance(self._reach.value(statement.condition), Unknown):
             return False
+        # What the marker evaluates, the other threads evaluate too.
+        barrier = statements.barrier_of(inner)
+        if statements.predicate_of(inner) is not None or (
+            barrier is not None and not self._is_alike_in_all(barrier, statement)
+        ):
+            return False
         # A thread that skips a wait need not wait for the one that takes it.
         comes = (
             self._roles.warp_comes_to(inner) if self._is_arrival(inner) else self._reach.of[inner]
         )
         return not (self._reach.of[statement] & ~comes)[self.leaders].any()
 
-    def _arrival(self, statement: Stmt) -> Stmt:
-        place = self._chosen[statement]
-        marker = Marker(Kind.INSTANT, place.region, barrier=statements.barrier_of(statement))
-        instant, predicate = marker.statement(statement.span), statements.predicate_of(statement)
+    def _is_alike_in_all(self, barrier: Expr, statement: Stmt) -> bool:
+        assert self._reach
+        value = self._reach.value_at(statement, barrier)
+        if isinstance(value, Unknown):
+            return value is Unknown.UNIFORM and len(statements.memory_loads(barrier)) <= 1
+        return len(set(value[self._reach.of[statement]].tolist())) <= 1
+
+    def _after_instant(self, arrival: Stmt, statement: Stmt) -> Stmt:
+        name, barrier = self._chosen[arrival].region, statements.barrier_of(arrival)
+        instant = Marker(Kind.INSTANT, name, barrier=barrier).statement(arrival.span)
+        marked = self._if_predicate(arrival, instant)
+        return statement if marked is None else tvm_compat.sequence(marked, statement)
+
+    def _if_predicate(self, site: Stmt, marked: Stmt) -> Stmt | None:
+        """Markers count only where the `pred=` of their instruction holds. None skips the site."""
+        predicate = statements.predicate_of(site)
         if predicate is None or tvm_compat.constant(predicate):
-            return instant
-        calls = {call.op.name for call in tvm_compat.nodes_in(predicate, tvm_compat.Call)}
-        if calls - {"tirx.cuda.elect_sync"}:
+            return marked
+        calls = tvm_compat.nodes_in(predicate, tvm_compat.Call)
+        if any(getattr(call.op, "name", "") != "tirx.cuda.elect_sync" for call in calls):
             reason = "its predicate cannot be evaluated twice"
-            self._chosen[statement] = dataclasses.replace(place, skipped=reason)
-            return tirx.Evaluate(0)
-        return tirx.IfThenElse(tvm_compat.as_integer(predicate, "bool"), instant, None)
+            self._chosen[site] = dataclasses.replace(self._chosen[site], skipped=reason)
+            return None
+        return tirx.IfThenElse(tvm_compat.as_integer(predicate, "bool"), marked, None)
 
 
 def _around(statement: Stmt, place: Place, wait: Stmt | None = None) -> Stmt:

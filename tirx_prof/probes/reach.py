@@ -2,7 +2,8 @@
 
 import collections
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -13,6 +14,8 @@ from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.arch import WARP_THREADS
 from tirx_prof.codegen.entries import thread_ids
 from tirx_prof.codegen.tvm_compat import Expr, Stmt
+from tirx_prof.probes.regions import is_jump
+from tirx_prof.probes.statements import predicate_of
 from tirx_prof.trace.model import Array
 
 
@@ -45,6 +48,20 @@ _SHUFFLES = ("tirx.tvm_warp_shuffle", "tirx.cuda.__shfl_sync")
 _OPAQUE = ("tirx.cuda.func_call", "tirx.call_extern", "tirx.call_pure_extern")
 
 
+@dataclass(frozen=True)
+class _Path:
+    """Who may be at a statement. `doubts` are the unknown, varying conditions on the way there."""
+
+    threads: Array
+    doubts: dict[Stmt, bool]
+    in_loop: bool
+
+    def is_split_by(self, other: "_Path") -> bool:
+        """Whether some of these threads may have taken the other path, and some not."""
+        took = other.threads[self.threads]
+        return bool(took.any() and not (took.all() and other.doubts.keys() <= self.doubts.keys()))
+
+
 class Reach:
     """`of[statement]` has a flag for each thread. A condition that is not known lets all through.
 
@@ -60,7 +77,11 @@ class Reach:
         self._stores = collections.Counter(
             s.buffer for s in tvm_compat.walk(entry) if isinstance(s, tirx.BufferStore)
         )
-        self._visit(entry, np.ones(threads, bool), None, False)
+        self._paths: dict[Stmt, _Path] = {}
+        self._written: dict[Any, list[_Path]] = collections.defaultdict(list)
+        self._path = everyone = _Path(np.ones(threads, bool), {}, False)
+        self._visit(entry, everyone)
+        self._path = everyone
 
     def value(self, expression: Expr) -> Value:
         """An integer expression in each thread."""
@@ -76,20 +97,48 @@ class Reach:
         mask = (1 << int(bits)) - 1 if bits in ("8", "16", "32") else -1
         return found.astype(np.int64) & mask
 
-    def _visit(self, statement: Stmt, here: Array, unsure: bool | None, in_loop: bool) -> None:
-        self.of[statement] = here
-        if unsure is not None:
-            self.unsure[statement] = unsure
+    def value_at(self, statement: Stmt, expression: Expr) -> Value:
+        """The same among the threads that come to a statement."""
+        everyone, self._path = self._path, self._paths[statement]
+        found, self._path = self.value(expression), everyone
+        return found
+
+    def _visit(self, statement: Stmt, path: _Path) -> Array:
+        """Returns the threads that are sure to jump out of the statement."""
+        self._path = path
+        predicate = predicate_of(statement)
+        own = path if predicate is None else self._branches(statement, predicate, path)[0]
+        self._paths[statement], self.of[statement] = own, own.threads
+        if own.doubts:
+            self.unsure[statement] = any(own.doubts.values())
         self._define(statement)
-        blocks = tvm_compat.blocks_of(statement)
+        blocks, gone = tvm_compat.blocks_of(statement), path.threads & is_jump(statement)
         if isinstance(statement, tirx.IfThenElse):
-            *outcomes, varies = self._outcomes(statement.condition)
-            unsure = unsure or not in_loop if varies else unsure
-            for block, possible in zip(blocks, outcomes, strict=False):
-                self._visit(block, here & possible, unsure, in_loop)
-            return
+            branches = self._branches(statement, statement.condition, path)
+            stays = [branch.threads for branch in branches]
+            for index, block in enumerate(blocks):
+                stays[index] = stays[index] & ~self._visit(block, branches[index])
+            return np.asarray(path.threads & ~stays[0] & ~stays[1])
+        if tvm_compat.is_loop(statement):
+            self._visit(blocks[0], self._into_loop(statement, replace(path, in_loop=True)))
+            return gone
         for block in blocks:
-            self._visit(block, here, unsure, in_loop or tvm_compat.is_loop(statement))
+            gone = gone | self._visit(block, path)
+            path = replace(path, threads=path.threads & ~gone)
+            if any(is_jump(s) and self._paths[s].doubts != path.doubts for s in _nearest(block)):
+                path = replace(path, doubts=path.doubts | {block: False})
+        return gone
+
+    def _branches(self, statement: Stmt, condition: Expr, path: _Path) -> list[_Path]:
+        *outcomes, varies = self._outcomes(condition)
+        doubts = path.doubts | ({statement: not path.in_loop} if varies else {})
+        return [_Path(path.threads & possible, doubts, path.in_loop) for possible in outcomes]
+
+    def _into_loop(self, loop: Stmt, path: _Path) -> _Path:
+        if isinstance(loop, tirx.While):
+            return path
+        self._values[loop.loop_var] = _join(self.value(loop.min))
+        return self._branches(loop, loop.extent > 0, path)[0]
 
     def _define(self, statement: Stmt) -> None:
         if isinstance(statement, tirx.Bind):
@@ -111,6 +160,7 @@ class Reach:
         """A local scalar that is set once from the thread's index is as good as that."""
         if buffer.scope() != "local":
             return
+        self._written[buffer].append(self._path)
         is_scalar = [tvm_compat.constant(extent) for extent in buffer.shape] == [1]
         is_once = buffer not in self._values and self._stores[buffer] <= 1
         if is_scalar and is_once and _join(value) is Unknown.VARYING:
@@ -145,9 +195,12 @@ class Reach:
             return self._values.get(expression, Unknown.UNIFORM)
         if kind == "TensorLoad":
             stored = self._values.get(expression.source, Unknown.UNIFORM)
+            writers = self._written.get(expression.source, ())
+            if stored is Unknown.UNIFORM and any(map(self._path.is_split_by, writers)):
+                return Unknown.VARYING
             indices = _join(*map(self.value, expression.indices))
             return stored if indices is Unknown.UNIFORM else indices
-        if kind == "Call":
+        if kind == "Call" and hasattr(expression.op, "name"):
             return self._call(expression.op.name, list(expression.args))
         if kind in _BINARY:
             return _apply(_BINARY[kind], self.value(expression.a), self.value(expression.b))
@@ -191,6 +244,13 @@ class Reach:
             return np.asarray(values.take(first + lanes % WARP_THREADS, mode="clip"))
 
         return _apply(fetch, self.value(source), self.value(lane))
+
+
+def _nearest(statement: Stmt) -> Iterator[Stmt]:
+    """A statement, and those within it that are in no loop."""
+    yield statement
+    for block in () if tvm_compat.is_loop(statement) else tvm_compat.blocks_of(statement):
+        yield from _nearest(block)
 
 
 def _apply(function: Callable[..., Any], *values: Value) -> Value:

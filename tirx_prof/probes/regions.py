@@ -198,11 +198,16 @@ def _leaves_iteration(statement: Stmt) -> bool:
     )
 
 
+def is_jump(statement: Stmt) -> bool:
+    """Whether it is a `break`, a `continue` or a `return`."""
+    return _returns(statement) or _leaves_iteration(statement)
+
+
 def has_jump(block: Stmt) -> bool:
     """Whether a `break`, `continue` or `return` lies anywhere within."""
-    return any(_returns(s) or _leaves_iteration(s) for s in tvm_compat.walk(block))
+    return any(map(is_jump, tvm_compat.walk(block)))
 
 
 def _ends_in_jump(block: Stmt) -> bool:
     *_, last = flatten(block)
-    return _returns(last) or _leaves_iteration(last)
+    return is_jump(last)

@@ -29,6 +29,8 @@ class Found:
 def find_sites(statement: Stmt, in_cluster: bool, skipped: str | None = None) -> Iterator[Found]:
     """Waits, arrivals and tile primitives, in the order of the source."""
     kind = statements.wait_kind(statement) or statements.arrival_kind(statement, in_cluster)
+    if kind and statements.does_more_than_wait(statement):
+        skipped = "its inline CUDA does more than wait"
     if kind or _is_tile_work(statement):
         yield Found(statement, kind or places.TILE, skipped)
         return

@@ -7,6 +7,7 @@ from tvm import tirx
 
 from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.tvm_compat import Expr, Stmt
+from tirx_prof.probes.markers import marker_of
 from tirx_prof.trace import places
 
 # Matched against an op's name, and against the code of inline CUDA with its dots as underscores.
@@ -30,16 +31,19 @@ _WORK = {
     places.STORES: r"s2g|ptx_st_.*global|st_global",
 }
 _TRIES = re.compile(r"mbarrier_(try|test)_wait")
-_POLLS = re.compile(r"^ptx_(ld|atom).*_(acquire|relaxed|volatile)|nano_?sleep|ld_acquire|atomic")
+_POLLS = re.compile(r"^ptx_(ld|atom).*_(acquire|relaxed|volatile)|ld_acquire|atomic")
+_SLEEPS = re.compile(r"nano_?sleep")
 _ARRIVES = re.compile(r"^ptx_(mbarrier_arrive|cp_async_mbarrier_arrive|tcgen05_commit)")
 _EMPTY_ASM = re.compile(r'[^{]*\{\s*asm volatile\(""[^;]*;\s*\}\s*')
-_COMMENT = re.compile(r"//.*")
+_COMMENT, _STRING = re.compile(r"//.*"), re.compile(r'"[^"]*"')
+_LOOP = re.compile(r"\b(for|while)\s*\(")
+_MOST_IN_A_WAIT = 8  # statements of inline CUDA
 
 
 def wait_kind(statement: Stmt) -> str | None:
     """What a simple statement, or a loop that only polls, waits for."""
     if isinstance(statement, tirx.While):
-        return _polled(statement)
+        return polled(statement)
     return None if tvm_compat.blocks_of(statement) else _first_wait(_words(statement))
 
 
@@ -149,20 +153,68 @@ def is_known_before(expression: Expr, statement: Stmt) -> bool:
     return not any(variable.same_as(other) for variable in used for other in changed)
 
 
-def _polled(loop: Stmt) -> str | None:
-    inner = list(tvm_compat.walk(loop))
+def polled(loop: Stmt, *, past_markers: bool = False) -> str | None:
+    """What a `while` waits for, if it reads the same memory over and over and does nothing else."""
+    inner = [s for s in tvm_compat.walk(loop) if not (past_markers and marker_of(s))]
     words = [_words(statement) for statement in inner]
     stores = (s.buffer.scope() for s in inner if isinstance(s, tirx.BufferStore))
     others = (w for w in words if not _TRIES.search(w))
     if (
         any(scope != "local" for scope in stores)
-        or any(work_of(s) or is_tile_primitive(s) or isinstance(s, tirx.While) for s in inner[1:])
+        or any(work_of(s) or is_tile_primitive(s) or tvm_compat.is_loop(s) for s in inner[1:])
         or any(_first_wait(w) or _ARRIVES.search(w) or "prof_mark" in w for w in others)
     ):
         return None
     if any(map(_TRIES.search, words)):
         return places.MBARRIER
-    return places.POLL if any(map(_POLLS.search, words)) else None
+    calls = [call for statement in inner for call in tvm_compat.calls_in(statement)]
+    reads = [call for call in calls if _POLLS.search(_words(tirx.Evaluate(call)))]
+    own = (getattr(s, "condition", getattr(s, "value", None)) for s in inner)
+    loads = [load for it in own if it is not None for load in memory_loads(it)]
+    # A PTX instruction's first operand is its result.
+    inputs = [it for call in reads for it in _operands(call)["ptx" in call.op.name :]]
+    if any(map(_takes_a_ticket, reads)) or not all(
+        is_known_before(it, loop) for it in (*loads, *inputs)
+    ):
+        return None
+    is_poll = reads or memory_loads(loop.condition) or any(map(_SLEEPS.search, words))
+    return places.POLL if is_poll else None
+
+
+def ends_with_a_try(loop: Stmt) -> bool:
+    """Whether a `while`, whatever else it does, goes on until a try at an mbarrier succeeds."""
+    inner = list(tvm_compat.walk(loop))
+    tries = [s for s in inner if tvm_compat.op_name(s) and _TRIES.search(_words(s))]
+    results = [getattr(s.value.args[0], "source", None) for s in tries]
+    leaves = (s for s in inner if isinstance(s, tirx.IfThenElse) and _is_break(s.then_case))
+    tested = (v for s in (loop, *leaves) for v in tvm_compat.nodes_in(s.condition, tirx.Var))
+    return any(variable.same_as(result) for variable in tested for result in results)
+
+
+def memory_loads(expression: Expr) -> list[Expr]:
+    """The elements of shared and global buffers that it names, for their value or their address."""
+    loads = tvm_compat.nodes_in(expression, tvm_compat.TensorLoad)
+    return [load for load in loads if load.source.scope() != "local"]
+
+
+def does_more_than_wait(statement: Stmt) -> bool:
+    """For inline CUDA in which a barrier or a wait for a group stands in a loop or a long text."""
+    if wait_kind(statement) in (places.MBARRIER, places.POLL, places.GRID):
+        return False
+    calls = (it for it in tvm_compat.calls_in(statement) if it.op.name == "tirx.cuda.func_call")
+    codes = (_STRING.sub("", _COMMENT.sub("", str(it.args[-1].value))) for it in calls)
+    return any(_LOOP.search(code) or code.count(";") > _MOST_IN_A_WAIT for code in codes)
+
+
+def _takes_a_ticket(call: Expr) -> bool:
+    if not re.search(r"atom\w*_(add|sub|inc|dec)", _words(tirx.Evaluate(call))):
+        return False
+    step = _operands(call)[-1]
+    return not tvm_compat.is_integer(step) or tvm_compat.constant(step) != 0
+
+
+def _is_break(statement: Stmt) -> bool:
+    return isinstance(statement, tirx.stmt.Break) or "break_loop" in tvm_compat.op_name(statement)
 
 
 def _first_wait(words: str) -> str | None:

@@ -1,5 +1,6 @@
 """The pass that makes a kernel's mbarrier waits and polling loops give up."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -8,7 +9,7 @@ from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.tvm_compat import Expr, Stmt
 from tirx_prof.probes import statements
 from tirx_prof.probes.device_code import device_code
-from tirx_prof.probes.sites import find_sites, name_sites
+from tirx_prof.probes.sites import Found, find_sites, name_sites
 from tirx_prof.trace import places
 from tirx_prof.trace.places import Place
 
@@ -36,11 +37,13 @@ class Watchdog:
     ) -> Stmt:
         """The body of one kernel, with guards."""
         found = [it for it in find_sites(body, False) if it.kind in (places.MBARRIER, places.POLL)]
+        known = {it.statement for it in found}
+        found += [it for it in _spin_loops(body) if it.statement not in known]
         named = dict(zip((it.statement for it in found), name_sites(found), strict=True))
 
         def visit(statement: Stmt) -> Stmt:
+            blocks = [visit(block) for block in tvm_compat.blocks_of(statement)]
             if statement not in named or named[statement].skipped:
-                blocks = [visit(block) for block in tvm_compat.blocks_of(statement)]
                 return tvm_compat.with_blocks(statement, blocks)
             address, parity = statements.awaited_mbarrier(statement) or (None, None)
             is_loop = isinstance(statement, tirx.While)
@@ -56,8 +59,8 @@ class Watchdog:
             self.watched.append(
                 Watched(named[statement], barrier, parity is not None, roles, kernel)
             )
-            known = [tirx.const(0, "uint32") if it is None else it for it in (address, parity)]
-            arguments = (log, timeout_ns, len(self.watched) - 1, *known)
+            operands = [tirx.const(0, "uint32") if it is None else it for it in (address, parity)]
+            arguments = (log, timeout_ns, len(self.watched) - 1, *operands)
             if not is_loop:
                 return tvm_compat.sequence(_call("await", *arguments), statement)
             since = tirx.decl_buffer((1,), "uint64", name="prof_since_ns", scope="local")
@@ -65,10 +68,20 @@ class Watchdog:
             return tvm_compat.sequence(
                 tirx.AllocBuffer(since),
                 tirx.BufferStore(since, tirx.const(0, "uint64"), [0]),
-                tvm_compat.with_blocks(statement, [tvm_compat.sequence(check, statement.body)]),
+                tvm_compat.with_blocks(statement, [tvm_compat.sequence(check, *blocks)]),
             )
 
         return visit(body)
+
+
+def _spin_loops(body: Stmt) -> Iterator[Found]:
+    """Also those that get no region, as they hold the author's markers or other statements."""
+    for loop in (it for it in tvm_compat.walk(body) if isinstance(it, tirx.While)):
+        has_inner = any(isinstance(it, tirx.While) for it in tvm_compat.walk(loop.body))
+        if kind := statements.polled(loop, past_markers=True):
+            yield Found(loop, kind)
+        elif not has_inner and statements.ends_with_a_try(loop):
+            yield Found(loop, places.MBARRIER)
 
 
 def _call(method: str, *arguments: Expr) -> Stmt:

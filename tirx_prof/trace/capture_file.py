@@ -168,6 +168,8 @@ def _check(trace: Trace) -> None:
     }
     for what, (array, low, high) in ranges.items():
         _require(not len(array) or (low <= int(array.min()) and int(array.max()) < high), what)
+    groups = np.array([len(launch.groups) or MAX_LANES for launch in trace.launches])
+    _require((lanes.group < groups[lanes.launch]).all(), "group")
     _require(lanes.records.sum() == len(records), "record count")
     backwards = np.flatnonzero(np.diff(records.time_ns) < 0) + 1
     _require(np.isin(backwards, trace.first_records()).all(), "order of records")

@@ -1,13 +1,14 @@
 """Several traces as one, on one time axis."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from tirx_prof.errors import TraceError
-from tirx_prof.readings.counters import Counters
+from tirx_prof.readings.counters import CounterRange, Counters
 from tirx_prof.readings.samples import Samples
 from tirx_prof.trace.layouts import KIND_BITS, KIND_MASK
 from tirx_prof.trace.model import (
@@ -98,7 +99,8 @@ def _check(traces: Sequence[Trace]) -> None:
         raise TraceError("a trace and a summary cannot be merged")
     if any(not trace.has_cycles for trace in traces):
         raise TraceError("a raw buffer has too little of the timer to be placed beside another")
-    if len({(trace.origin_ns, trace.launches, trace.card) for trace in traces}) < len(traces):
+    launches = [launch for trace in traces for launch in _identities(trace)]
+    if len(set(launches)) < len(launches):
         raise TraceError("the same capture is given twice")
     lanes, records = (sum(len(getattr(t, name)) for t in traces) for name in ("lanes", "records"))
     if lanes > MAX_LANES or records > MAX_RECORDS:
@@ -106,6 +108,16 @@ def _check(traces: Sequence[Trace]) -> None:
             f"{lanes} lanes and {records} records; a capture holds at most {MAX_LANES} and "
             f"{MAX_RECORDS}"
         )
+
+
+def _identities(trace: Trace) -> set[Hashable]:
+    """Each launch, with the GPU and the time at which its first lane started."""
+    launches, first = np.unique(trace.lanes.launch, return_index=True)
+    uuid = trace.card.uuid if trace.card else None
+    return {
+        (trace.launches[launch], uuid, trace.origin_ns + int(start_ns))
+        for launch, start_ns in zip(launches, trace.lanes.start_ns[first], strict=True)
+    }
 
 
 def _common_clock(traces: Sequence[Trace]) -> tuple[list[int], Card | None, list[str]]:
@@ -137,10 +149,22 @@ def _merge_counters(traces: Sequence[Trace], notes: list[str]) -> Counters | Non
         return None
     return dataclasses.replace(
         alike[0],
-        ranges=tuple(it for counters in alike for it in counters),
+        ranges=tuple(_in_step_with_launches(traces, alike)),
         dropped=sum(it.dropped for it in alike),
         warnings=tuple(dict.fromkeys(warning for it in alike for warning in it.warnings)),
     )
+
+
+def _in_step_with_launches(traces: Sequence[Trace], kept: list[Counters]) -> Iterator[CounterRange]:
+    """A kernel's n-th range is that of its n-th launch, so one without counters gets a blank."""
+    uncounted = collections.Counter[str]()
+    for trace in traces:
+        ranges = trace.counters.ranges if trace.counters and trace.counters in kept else ()
+        for name in dict.fromkeys(it.name for it in ranges):
+            yield from [CounterRange((name,), {})] * max(uncounted.pop(name, 0), 0)
+        yield from ranges
+        uncounted.update(launch.kernel for launch in trace.launches)
+        uncounted.subtract(it.name for it in ranges)
 
 
 def _merge_samples(traces: Sequence[Trace], notes: list[str]) -> Samples | None:
