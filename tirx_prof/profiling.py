@@ -11,7 +11,7 @@ from typing import Any
 
 from tirx_prof.capture import Capture
 from tirx_prof.codegen import tvm_compat
-from tirx_prof.codegen.arch import Gpu, capability, require_gpu
+from tirx_prof.codegen.arch import Gpu, require_gpu
 from tirx_prof.codegen.artifact import Artifact, build_artifact
 from tirx_prof.codegen.dumps import Dumps
 from tirx_prof.codegen.errors import CompileWarning, DeviceError, Error
@@ -241,10 +241,13 @@ class Profiled:
                 returned = self._of(self.artifact)(*arguments)
             collector.wait()
         except (DeviceError, RuntimeError):
-            if self._watchdog and self._hang_timeout_s and collector.launches:
-                built_for = capability(self.plain.arch)
-                if hang := read_hang(self._watchdog.watched, self._hang_timeout_s, built_for):
-                    raise hang from None
+            timeout_s = self._hang_timeout_s if collector.launches else None
+            if (
+                self._watchdog
+                and timeout_s
+                and (hang := read_hang(self._watchdog.watched, timeout_s))
+            ):
+                raise hang from None
             raise
         return returned
 

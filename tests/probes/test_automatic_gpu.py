@@ -107,6 +107,7 @@ def test_both_modes_count_attention_alike(phase):
     assert counts[0] == counts[1] != {}
 
 
+@pytest.mark.alone  # a switch to another process would write the barriers' cache back
 @pytest.mark.parametrize(
     ("fault", "producer", "consumer"),
     [

@@ -34,7 +34,7 @@ def hang_log() -> Array:
     return log
 
 
-def read_hang(watched: Sequence[Watched], timeout_s: float, capability: int) -> HangError | None:
+def read_hang(watched: Sequence[Watched], timeout_s: float) -> HangError | None:
     """The error for what the log holds, if it holds anything."""
     log = hang_log()
     lines = log[1:].reshape(-1, len(Hang))
@@ -42,7 +42,7 @@ def read_hang(watched: Sequence[Watched], timeout_s: float, capability: int) -> 
     for line in lines[lines[:, Hang.SITE] > 0].tolist():
         site, warp = watched[line[Hang.SITE] - 1], line[Hang.THREAD] // WARP_THREADS
         offset = line[Hang.ADDRESS] & _OFFSET_MASK
-        state = _hopper_state(line[Hang.STATE]) if offset and capability == 90 else (None,) * 3
+        state = _hopper_state(line[Hang.STATE]) if line[Hang.STATE] else (None,) * 3
         waiter = Waiter(
             site.kernel,
             line[Hang.BLOCK],

@@ -120,15 +120,11 @@ template <uint32_t kOffsetBytes, uint32_t kHalfWords, uint32_t kSlackWords>
 struct SharedSink {
   static constexpr uint32_t kFullBytes = 8 * (kHalfWords - kSlackWords);
   static_assert(kHalfWords % 2 == 0 && kOffsetBytes % 16 == 0, "bulk copies move 16-byte units");
-  uint32_t cursor, limit, stored;
-
-  static TIRX_PROF_INLINE uint32_t base() {
-    extern __shared__ __align__(16) unsigned char tirx_prof_shared[];
-    return __cvta_generic_to_shared(tirx_prof_shared) + kOffsetBytes;
-  }
+  uint32_t cursor, limit, stored;  // to save a register, the limit is odd in the second half
 
   TIRX_PROF_INLINE void open(uint32_t group) {
-    cursor = base() + group * 16 * kHalfWords;
+    extern __shared__ __align__(16) unsigned char tirx_prof_shared[];
+    cursor = __cvta_generic_to_shared(tirx_prof_shared) + kOffsetBytes + group * 16 * kHalfWords;
     limit = cursor + kFullBytes;
   }
 
@@ -144,7 +140,7 @@ struct SharedSink {
   // at least the copies that it covered before, so its waits stay correct.
   TIRX_PROF_INLINE void drain(const Lane& lane) {
     if (cursor & 8) put(lane, 0, TAG_PAD);
-    const uint32_t half = limit - kFullBytes;
+    const uint32_t half = (limit & ~1u) - kFullBytes;
     const uint32_t words = min((cursor - half) / 8, lane.room - stored);
     // The other half, which is written next, left one drain ago; this seldom has to wait for it.
     if (lane.lead && stored) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
@@ -157,8 +153,8 @@ struct SharedSink {
           : "memory");
     }
     stored += words;
-    limit += (half - base()) % (16 * kHalfWords) ? -8 * kHalfWords : 8 * kHalfWords;
-    cursor = limit - kFullBytes;
+    cursor = limit & 1 ? half - 8 * kHalfWords : half + 8 * kHalfWords;
+    limit = cursor + kFullBytes + (~limit & 1);
   }
 
   // Shared memory must outlive the last copy.

@@ -19,7 +19,14 @@ struct Watchdog {
       if (line < HANG_LINES) {
         const uint32_t address = shared_address(barrier);
         uint64_t state = 0;
-        if (has_barrier) asm volatile("ld.volatile.shared.b64 %0, [%1];" : "=l"(state) : "r"(address));
+#if __CUDA_ARCH__ == 900
+        if (has_barrier) {
+          // mbarriers have a cache of their own, which this writes back. Other waiters wait on.
+          asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+          __nanosleep(2000);
+          asm volatile("ld.volatile.shared.b64 %0, [%1];" : "=l"(state) : "r"(address) : "memory");
+        }
+#endif
         words += 1 + line * HANG_WORDS;
         words[HANG_BLOCK] = (uint64_t(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
         words[HANG_THREAD] = thread;
