@@ -35,6 +35,9 @@ def main() -> None:
     target = tvm.target.Target("cuda")
     with target:
         kernel = tvm.compile(row_sums, target=target, tir_pipeline="tirx")
+    if not torch.cuda.is_available():
+        print("no GPU: built, but not run")
+        return
     lengths = torch.full((ROWS,), COLUMNS // 8, dtype=torch.int32, device="cuda")
     lengths[40] = COLUMNS
     a, sums = torch.ones(ROWS, COLUMNS, device="cuda"), torch.zeros(ROWS, device="cuda")

@@ -1,11 +1,14 @@
 import csv
 import io
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
 import tirx_prof as tp
-from tests.support.commands import ROOT
+from tests.support.commands import ROOT, environment
 from tirx_prof.bench import load_report
 from tirx_prof.cli import main
 from tirx_prof.timing.plot import plot
@@ -119,3 +122,15 @@ def test_files_that_an_editor_or_a_crash_has_touched(tmp_path):
     (tmp_path / "r").write_text(VERSION_1.read_text()[:999])
     with pytest.raises(tp.BenchError, match="cut short"):
         load_report(tmp_path / "r")
+
+
+def test_a_regression_fails_though_nobody_reads_it(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    files = VERSION_1, changed(tmp_path / "slower.json", tirx=1.5)
+    command = [sys.executable, "-m", "tirx_prof.cli", "compare", *files]
+    done = subprocess.run(
+        command, stdout=writer, stderr=subprocess.PIPE, env=environment(), check=False
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, b"")

@@ -150,7 +150,7 @@ def _notes(view: LaunchView, launches: int, is_unclear: bool) -> Iterator[str]:
         yield f"the counters show {busiest[0]} at {busiest[1]:.0%} of peak"
     if (it := view.launch.disturbance) and it.plain.spill_bytes:
         yield f"the kernel spills {it.plain.spill_bytes} bytes of registers even without probes"
-    if view.rows_of([places.WGMMA], drains=False).any():
+    if view.rows_of([places.WGMMA]).any():
         yield "a wait for a wgmma that was just issued reads short; PC samples show more of it"
     if not view.is_whole:
         yield f"{len(view.blocks)} of {view.launch.blocks} blocks: their balance is not judged"
