@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tirx_prof.codegen.errors import Error
 
-_NO_END = 1 << 62
+NO_END = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def parse_ranges(text: str, flag: str, least: int) -> list[range]:
             r"([0-9]{1,15})(-([0-9]{0,15}))?", f"{least}-" if part == "all" else part
         )
         first = int(match[1]) if match else -1
-        last = int(match[3] or _NO_END) if match and match[2] else first
+        last = int(match[3] or NO_END) if match and match[2] else first
         if not least <= first <= last:
             raise Error(
                 f"{flag} takes numbers from {least}, such as 3, 1-4,10 or all; not {text!r}"

@@ -1,6 +1,7 @@
 """How our programs end: one line for an error or a warning, and no traceback."""
 
 import io
+import math
 import os
 import sys
 import warnings
@@ -41,6 +42,17 @@ def run_program(program: Callable[[], int | None]) -> int:
             print(text.printable(f"error: {error}"), file=sys.stderr)
             return USER_ERROR
     return code
+
+
+def threshold_percent(argument: str) -> float:
+    """The value of `--threshold`."""
+    try:
+        percent = float(argument.removesuffix("%"))
+    except ValueError:
+        percent = -1
+    if not 0 <= percent < math.inf:
+        raise Error(f"--threshold is a percentage such as 3, not {argument!r}")
+    return percent
 
 
 def print_verdict(report: object, *, failed: bool) -> int:

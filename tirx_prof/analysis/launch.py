@@ -60,11 +60,10 @@ class LaunchView:
             self.barrier = np.where(events.has_value[rows], events.value[rows], -1)
         else:
             rows = np.flatnonzero(position[trace.sums.lane] >= 0)
-            regions = np.array([trace.regions.index(site.name) for site in trace.sites], np.int64)
-            lane, self.region = trace.sums.lane[rows], regions[trace.sums.site[rows]]
+            region, duration_ns = trace.summed_regions()
+            lane, self.region = trace.sums.lane[rows], region[rows]
             self.count, cycles = trace.sums.count[rows], trace.sums.cycles[rows]
-            ns_per_cycle = (lanes.end_ns - lanes.start_ns) / np.maximum(lanes.cycles, 1)
-            self.duration_ns = cycles * ns_per_cycle[lane]
+            self.duration_ns = duration_ns[rows]
         self.lane = position[lane]
         self.blocked_ns = blocked_ns(self.duration_ns, cycles, self.count)
 

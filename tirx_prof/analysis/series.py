@@ -106,8 +106,4 @@ def _visits(trace: Trace, events: Events) -> tuple[Array, Array, Array, Array, A
     if trace.mode == "trace":
         ones = np.ones(len(events))
         return events.lane, events.region, events.duration_ns, events.duration_cycles, ones
-    lanes, sums = trace.lanes, trace.sums
-    regions = np.array([trace.regions.index(site.name) for site in trace.sites], np.int64)
-    ns_per_cycle = (lanes.end_ns - lanes.start_ns) / np.maximum(lanes.cycles, 1)
-    ns = sums.cycles * ns_per_cycle[sums.lane]
-    return sums.lane, regions[sums.site], ns, sums.cycles, sums.count
+    return trace.sums.lane, *trace.summed_regions(), trace.sums.cycles, trace.sums.count

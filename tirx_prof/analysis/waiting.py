@@ -31,10 +31,8 @@ class Wakings:
     @classmethod
     def of(cls, view: LaunchView, pairing: Pairing, arrows: Arrows) -> "Wakings":
         """Those of a trace's arrows that lie in the launch."""
-        records, starts = view.trace.records, view.trace.first_records()
-        lane, source = (
-            np.searchsorted(starts, it, "right") - 1 for it in (arrows.target, arrows.source)
-        )
+        records = view.trace.records
+        lane, source = view.trace.lanes_of(arrows.target), view.trace.lanes_of(arrows.source)
         own = np.isin(lane, view.lanes)
         ends = arrows.target[own]
         duration_ns, cycles = (

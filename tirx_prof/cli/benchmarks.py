@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tirx_prof.errors import BenchError
-from tirx_prof.terminal import print_verdict
+from tirx_prof.terminal import print_verdict, threshold_percent
 
 # By path, because a user's own bench.py would hide the package of that name.
 _PROGRAMS = Path(__file__).parents[2] / "bench"
@@ -44,12 +43,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     from tirx_prof.timing.compare import compare
     from tirx_prof.timing.report import load_report
 
-    try:
-        percent = float(arguments.threshold.removesuffix("%"))
-    except ValueError:
-        percent = -1
-    if not 0 <= percent < float("inf"):
-        raise BenchError(f"--threshold is a percentage such as 3, not {arguments.threshold!r}")
+    percent = threshold_percent(arguments.threshold)
     old, new = load_report(arguments.old), load_report(arguments.new)
     comparison = compare(old, new, percent / 100, arguments.relative_to)
     verdict = f"{len(comparison.regressions)} regression(s) past {percent:g}%"

@@ -93,17 +93,17 @@ def _report(arguments: argparse.Namespace) -> None:
         if not (arguments.json or arguments.csv):
             warnings.simplefilter("ignore", DataWarning)  # the table ends with them
         capture = open_capture(arguments)
-    summary = capture.summary()
     if arguments.stalls:
         if capture.samples is None:
             raise Error("this capture has no samples; take it with stalls=True or --stalls")
         print(capture.samples.listing(arguments.stalls))
     elif arguments.json:
-        print(json.dumps(summary.to_dict() | {"diagnosis": capture.diagnose().to_dict()}, indent=1))
+        content = capture.summary().to_dict() | {"diagnosis": capture.diagnose().to_dict()}
+        print(json.dumps(content, indent=1))
     elif arguments.csv:
-        print(summary.to_csv(), end="")
+        print(capture.summary().to_csv(), end="")
     else:
-        parts = (capture.diagnose(), summary, capture.counters, capture.samples)
+        parts = (capture.diagnose(), capture.summary(), capture.counters, capture.samples)
         print(*(part for part in parts if part is not None), sep="\n\n")
 
 

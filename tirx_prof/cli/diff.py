@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import sys
 import warnings
 from typing import Any
@@ -10,9 +9,8 @@ from typing import Any
 from tirx_prof import text
 from tirx_prof.analysis.diff import diff
 from tirx_prof.capture import load
-from tirx_prof.codegen.errors import Error
 from tirx_prof.errors import DataWarning
-from tirx_prof.terminal import print_verdict
+from tirx_prof.terminal import print_verdict, threshold_percent
 
 
 def add_commands(commands: Any) -> None:
@@ -26,12 +24,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    try:
-        percent = float(arguments.threshold.removesuffix("%"))
-    except ValueError:
-        percent = -1
-    if not 0 <= percent < math.inf:
-        raise Error(f"--threshold is a percentage such as 3, not {arguments.threshold!r}")
+    percent = threshold_percent(arguments.threshold)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the result has them too
         result = diff(load(arguments.old), load(arguments.new), percent / 100)
     if arguments.json:

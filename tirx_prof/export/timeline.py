@@ -130,10 +130,10 @@ class Timeline:
     def _add_arrows(self, placed: _PlacedTrace) -> None:
         """To an instant at the wait's end, as Perfetto would draw one to a slice's start."""
         trace, records = placed.trace, placed.trace.records
-        arrows, starts = match_arrivals(trace, placed.pairing), trace.first_records()
+        arrows = match_arrivals(trace, placed.pairing)
 
         def columns(rows: Array) -> Iterator[tuple[int, int, int]]:
-            lane = np.searchsorted(starts, rows, side="right") - 1
+            lane = trace.lanes_of(rows)
             track = placed.first_track[lane] + placed.pairing.track[rows]
             time_ns = records.time_ns[rows] + placed.offset_ns
             return zip(lane.tolist(), track.tolist(), time_ns.tolist(), strict=True)
@@ -174,7 +174,7 @@ class Timeline:
         lanes = trace.lanes
         extra_tracks = np.zeros(len(lanes), np.int64)
         moved = np.flatnonzero(pairing.track)
-        moved_lane = np.searchsorted(trace.first_records(), moved, side="right") - 1
+        moved_lane = trace.lanes_of(moved)
         np.maximum.at(extra_tracks, moved_lane, pairing.track[moved])
         if len(trace.launches) > 1:
             parent = self.add_track(f"{len(trace.launches)} launches", parent)

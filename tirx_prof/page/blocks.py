@@ -7,12 +7,11 @@ import numpy as np
 
 from tirx_prof.analysis.launch import LaunchView
 from tirx_prof.errors import TraceError
-from tirx_prof.selection import parse_ranges
+from tirx_prof.selection import NO_END, parse_ranges
 from tirx_prof.trace.model import Array, Trace
 
 Blocks = str | Iterable[int] | None
 _FEW = 6
-_OPEN_END = 1 << 62
 
 
 def wanted_ranges(blocks: Blocks, trace: Trace) -> list[range] | None:
@@ -64,7 +63,7 @@ def not_recorded(view: LaunchView, wanted: Sequence[range] | None) -> list[str]:
     missing = [
         str(it.start) if it.stop == it.start + 1 else f"{it.start}-{it.stop - 1}"
         for it in wanted or ()
-        if it.stop < _OPEN_END and len(_positions(view.blocks, it)) < it.stop - it.start
+        if it.stop < NO_END and len(_positions(view.blocks, it)) < it.stop - it.start
     ]
     if not missing:
         return []
@@ -72,5 +71,5 @@ def not_recorded(view: LaunchView, wanted: Sequence[range] | None) -> list[str]:
 
 
 def _positions(blocks: Array, numbers: range) -> range:
-    ends = [max(min(it, _OPEN_END), 0) for it in (numbers.start, numbers.stop)]
+    ends = [max(min(it, NO_END), 0) for it in (numbers.start, numbers.stop)]
     return range(*np.searchsorted(blocks, ends).tolist())

@@ -140,7 +140,7 @@ def _counters(counters: Counters) -> Data:
     metrics = fit(((it.label or it.unit, it.name) for it in counters.metrics), _COUNTER_BYTES)
     columns = (
         {
-            "name": " / ".join(it.path) + (f" (x{it.count})" if it.count > 1 else ""),
+            "name": it.label,
             "values": [_show(m, it.values.get(m.name)) for m in counters.metrics[: len(metrics)]],
         }
         for it in counters

@@ -58,6 +58,11 @@ class CounterRange:
         """The kernel's demangled name, or the user's."""
         return self.path[-1]
 
+    @property
+    def label(self) -> str:
+        """The heading of its column."""
+        return " / ".join(self.path) + (f" (x{self.count})" if self.count > 1 else "")
+
     def __getitem__(self, metric: str) -> float | None:
         return self.values[metric]
 
@@ -122,9 +127,7 @@ class Counters:
         )
 
     def __str__(self) -> str:
-        columns = [
-            (" / ".join(it.path) + (f" (x{it.count})" if it.count > 1 else ""), it) for it in self
-        ]
+        columns = [(it.label, it) for it in self]
         notes = (f"warning: {warning}" for warning in self.warnings)
         lines = [text.printable(self.method()), side_by_side(self.metrics, columns)]
         return "\n".join(filter(None, [*lines, *map(text.printable, notes)]))

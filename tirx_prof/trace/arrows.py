@@ -37,7 +37,7 @@ def match_arrivals(trace: Trace, pairing: Pairing) -> Arrows:
     family = families[records.tag[trace.values.record] >> KIND_BITS]
     named = (family > 0) & (pairing.partner[trace.values.record] != UNMATCHED)
     first, number, family = trace.values.record[named], trace.values.value[named], family[named]
-    lane = np.searchsorted(trace.first_records(), first, side="right") - 1
+    lane = trace.lanes_of(first)
     is_wait = records.tag[first] & KIND_MASK == BEGIN
     keys = np.stack([number, family, lanes.block[lane], lanes.launch[lane]])
 

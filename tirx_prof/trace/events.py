@@ -42,7 +42,7 @@ def list_events(trace: Trace, pairing: Pairing) -> Events:
         depth[rows], parent = _nest(first[rows], last[rows], len(records))
         inner = depth[rows] > 0
         np.subtract.at(self_ns, rows[parent[inner]], duration_ns[rows[inner]])
-    lane = np.searchsorted(trace.first_records(), first, side="right") - 1
+    lane = trace.lanes_of(first)
     crossed = np.flatnonzero(np.isin(lane, lane[track > 0]))
     self_ns[crossed] = duration_ns[crossed] - _covered_ns(
         first[crossed], last[crossed], records.time_ns

@@ -221,6 +221,17 @@ class Trace:
         """Where each lane's records start, and where the last one's end."""
         return starts_of(self.lanes.records)
 
+    def lanes_of(self, records: Array) -> Array:
+        """The lane of each of these records."""
+        return np.searchsorted(self.first_records(), records, side="right") - 1
+
+    def summed_regions(self) -> tuple[Array, Array]:
+        """The region of each sum, and its nanoseconds at its lane's mean clock."""
+        lanes, sums = self.lanes, self.sums
+        regions = np.array([self.regions.index(site.name) for site in self.sites], np.int64)
+        ns_per_cycle = (lanes.end_ns - lanes.start_ns) / np.maximum(lanes.cycles, 1)
+        return regions[sums.site], sums.cycles * ns_per_cycle[sums.lane]
+
     def recorded_until_ns(self) -> Array:
         """For each lane, its end; if it lost records, the time from which it is incomplete."""
         lanes = self.lanes

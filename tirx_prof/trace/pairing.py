@@ -39,7 +39,7 @@ def pair_records(trace: Trace) -> Pairing:
 def unmatched_warnings(trace: Trace, pairing: Pairing) -> list[str]:
     """The count and first place of records that have no partner."""
     lonely = np.flatnonzero(pairing.partner == UNMATCHED)
-    lane = np.searchsorted(trace.first_records(), lonely, side="right") - 1
+    lane = trace.lanes_of(lonely)
     kind = trace.records.tag[lonely] & KIND_MASK
     cases = {
         # In a lane that ran out of room, open begins are part of the loss, which is reported.
