@@ -1,5 +1,7 @@
 """Checks that the torch functions share, so that a kernel never sees what it cannot handle."""
 
+from typing import Any
+
 import torch
 
 from tirx_prof.codegen.errors import Error
@@ -14,11 +16,16 @@ class OperandError(Error, ValueError):
     """A kernel does not support this input."""
 
 
-def dtype_name(**tensors: torch.Tensor) -> str:
-    """The one 16-bit type that the tensors share."""
+def require_tensors(**tensors: object) -> None:
+    """Raise unless each is a torch tensor."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
             raise OperandError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
+
+
+def dtype_name(**tensors: torch.Tensor) -> str:
+    """The one 16-bit type that the tensors share."""
+    require_tensors(**tensors)
     dtypes = {tensor.dtype for tensor in tensors.values()}
     if len(dtypes) != 1 or not dtypes <= _NAMES.keys():
         found = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
@@ -32,10 +39,20 @@ def gpu_index(**tensors: torch.Tensor) -> int:
     if len(devices) != 1 or next(iter(devices)).type != "cuda":
         found = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
         raise OperandError(f"all operands must be on one GPU; {found}")
+    refuse_gradients(**tensors)
+    return int(devices.pop().index)
+
+
+def refuse_gradients(**tensors: torch.Tensor) -> None:
+    """Raise if autograd would have to record a call on these."""
     for name, tensor in tensors.items():
         if tensor.requires_grad and torch.is_grad_enabled():
             raise OperandError(f"{name} needs a gradient, and there is none; use torch.no_grad()")
-    return int(devices.pop().index)
+
+
+def detached(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A kernel's arguments as TVM takes them: without parameters."""
+    return tuple(a.detach() if getattr(a, "requires_grad", False) else a for a in arguments)
 
 
 def require_dense(**tensors: torch.Tensor) -> None:
@@ -43,8 +60,20 @@ def require_dense(**tensors: torch.Tensor) -> None:
     for name, tensor in tensors.items():
         if not tensor.is_contiguous():
             raise OperandError(f"{name} has strides {tensor.stride()}; pass {name}.contiguous()")
+    require_aligned(**tensors)
+
+
+def require_aligned(**tensors: torch.Tensor) -> None:
+    """Raise unless each tensor starts where TMA can."""
+    for name, tensor in tensors.items():
         if tensor.data_ptr() % TMA_ALIGNMENT_BYTES:
             raise OperandError(f"{name} is not aligned to 16 bytes; pass {name}.clone()")
+
+
+def span_bytes(tensor: torch.Tensor) -> int:
+    """From the start of its first element to the end of its last."""
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
 
 
 def require_apart(out: torch.Tensor, **inputs: torch.Tensor) -> None:

@@ -1,26 +1,38 @@
-"""The torch functions: checks, the choice of a build, and the launch."""
+"""The torch functions, and the operators behind them."""
 
-import functools
 import math
-import numbers
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from tirx_prof.codegen.arch import Gpu, require_gpu
-from tirx_prof.codegen.artifact import Artifact
 from tirx_prof.kernels import operands
-from tirx_prof.kernels.attention import decode_kernel, merge_kernel, prefill_kernel
+from tirx_prof.kernels.attention import decode_kernel, plans, prefill_kernel
 from tirx_prof.kernels.attention.paged_cache import PagedCache
-from tirx_prof.kernels.hopper.softmax import LOG2_E
-from tirx_prof.kernels.operands import ARCH, OperandError
-from tirx_prof.profiling import build
+from tirx_prof.kernels.attention.plans import (
+    HEAD_DIMS,
+    Config,
+    build_kernel,
+    check_heads,
+    make_kernel,
+)
+from tirx_prof.kernels.operands import OperandError
+from tirx_prof.kernels.operators import Plans, define_operator, is_traced, layout, written_to
 
-HEAD_DIMS = (64, 128)
-_MOST_ELEMENTS = (1 << 31) - 1
-Config = prefill_kernel.Config | decode_kernel.Config
+__all__ = [
+    "HEAD_DIMS",
+    "Call",
+    "Config",
+    "Result",
+    "build_kernel",
+    "check_heads",
+    "decode",
+    "make_kernel",
+    "prefill",
+    "prepare_decode",
+    "prepare_prefill",
+]
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+_prefill_plans, _decode_plans = Plans[plans.PrefillPlan](), Plans[plans.DecodePlan]()
 
 
 @dataclass(frozen=True)
@@ -28,16 +40,25 @@ class Call:
     """A checked call: the arguments of each function of the config's module, and its results."""
 
     config: Config
-    launches: dict[str, tuple[Any, ...]]
+    launches: plans.Launches
     out: torch.Tensor
     lse: torch.Tensor
-    cache: PagedCache | None = None  # passed by address, so held here
+    cache: PagedCache | None = None
 
     def run(self, return_lse: bool) -> Result:
         """Launch on the current stream."""
-        for name, arguments in self.launches.items():
-            _function(self.config, name)(*arguments)
+        if self.launches:
+            plans.launch(self.config, self.launches)
         return (self.out, self.lse) if return_lse else self.out
+
+
+class _Address(int):
+    """Keeps its tensor alive."""
+
+    def __new__(cls, tensor: torch.Tensor) -> "_Address":
+        address = super().__new__(cls, tensor.data_ptr())
+        vars(address)["tensor"] = tensor
+        return address
 
 
 def prefill(
@@ -56,9 +77,9 @@ def prefill(
     The causal mask is aligned to the last key. The log-sum-exp is `[batch, queries, heads]`, in
     natural units. A query that sees no key gives zeros and minus infinity.
     """
-    return prepare_prefill(q, k, v, causal=causal, scale=scale, with_lse=return_lse, out=out).run(
-        return_lse
-    )
+    if is_traced(q, k):
+        return _result(_PREFILL(q, k, v, bool(causal), scale, bool(return_lse)), out)
+    return _result(_prefill(q, k, v, causal, scale, return_lse, out))
 
 
 def decode(
@@ -70,7 +91,10 @@ def decode(
     out: torch.Tensor | None = None,
 ) -> Result:
     """The same for q `[requests, heads, dim]`, each of which sees all its request's keys."""
-    return prepare_decode(q, cache, scale=scale, out=out).run(return_lse)
+    tensors = _tensors_of(cache)
+    if is_traced(q, cache.keys):
+        return _result(_DECODE(q, *tensors, scale, bool(return_lse)), out)
+    return _result(_decode(q, *tensors, scale, return_lse, out))
 
 
 def prepare_prefill(
@@ -85,27 +109,11 @@ def prepare_prefill(
     config: prefill_kernel.Config | None = None,
 ) -> Call:
     """What `prefill` would launch."""
-    dtype = operands.dtype_name(q=q, k=k, v=v)
-    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
-        raise OperandError(
-            "q is [batch, queries, heads, dim], and k and v are [batch, keys, kv_heads, dim]; "
-            f"got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
-        )
-    batch, queries, heads, head_dim = q.shape
-    check_heads(heads, k.shape[2], head_dim)
-    log2_scale = _log2_scale(scale, head_dim)
-    operands.require_dense(q=q, k=k, v=v)
-    if max(q.numel(), k.numel()) > _MOST_ELEMENTS:
-        raise OperandError(f"q and k have at most {_MOST_ELEMENTS} elements each; split the batch")
-    out = _output(q, out, q=q, k=k, v=v)
-    gpu = _gpu(q=q, k=k, v=v, out=out)
-    config = config or prefill_kernel.choose_config(dtype, head_dim, bool(causal))
-    lse = q.new_empty(q.shape[:3] if with_lse else (1,), dtype=torch.float32)
-    if not (q.numel() and k.numel()):
-        return Call(config, {}, out.zero_(), lse.fill_(-math.inf))
-    grid = config.launch(batch * heads, queries, gpu.sm_count)
-    arguments = (q.detach(), k.detach(), v.detach(), out.detach(), lse.view(-1), log2_scale, *grid)
-    return Call(config, {"prefill": arguments}, out, lse)
+    plan = plans.plan_prefill(q, k, v, causal, scale, out, config)
+    out, lse = torch.empty_like(q) if out is None else out, _floats(q, with_lse)
+    if plan.is_empty:
+        return Call(plan.config, {}, out.zero_(), lse.fill_(-math.inf))
+    return Call(plan.config, plan.launches(q, k, v, out, lse.view(-1)), out, lse)
 
 
 def prepare_decode(
@@ -117,86 +125,124 @@ def prepare_decode(
     config: decode_kernel.Config | None = None,
 ) -> Call:
     """What `decode` would launch."""
+    tensors, plan = _tensors_of(cache), plans.plan_decode(q, cache, scale, out, config)
+    out, lse = torch.empty_like(q) if out is None else out, _floats(q, True)
+    if plan.is_empty:
+        return Call(plan.config, {}, out.zero_(), lse.fill_(-math.inf))
+    launches = plan.launches(q, tensors, out, lse, lse.new_empty(plan.offsets[-1]), _Address)
+    return Call(plan.config, launches, out, lse, cache)
+
+
+def _prefill(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    causal: bool = False,
+    scale: float | None = None,
+    return_lse: bool = False,
+    out: torch.Tensor | None = None,
+) -> list[torch.Tensor]:
+    key = (layout(q), layout(k), layout(v), layout(out), causal, scale, torch.is_grad_enabled())
+    plan = _prefill_plans.find(key)
+    plan = plan or _prefill_plans.keep(key, plans.plan_prefill(q, k, v, causal, scale, out))
+    out, lse = _output(out, q=q, k=k, v=v), _floats(q, return_lse)
+    if plan.is_empty:
+        out.zero_()
+        lse.fill_(-math.inf)
+    else:
+        plans.launch(plan.config, plan.launches(q, k, v, out, lse.view(-1) if return_lse else lse))
+    return [out, lse] if return_lse else [out]
+
+
+def _decode(
+    q: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    indptr: torch.Tensor,
+    indices: torch.Tensor,
+    last_page_len: torch.Tensor,
+    scale: float | None = None,
+    return_lse: bool = False,
+    out: torch.Tensor | None = None,
+) -> list[torch.Tensor]:
+    tensors = (keys, values, indptr, indices, last_page_len)
+    key = (layout(q), layout(out), *map(layout, tensors), scale, torch.is_grad_enabled())
+    plan = _decode_plans.find(key)
+    if plan is None or (keys.data_ptr() | values.data_ptr()) % operands.TMA_ALIGNMENT_BYTES:
+        cache = PagedCache((keys, values), indptr, indices, last_page_len, check=False)
+        plan = _decode_plans.keep(key, plans.plan_decode(q, cache, scale, out))
+    out, lse = _output(out, q=q), _floats(q, True) if return_lse else None
+    if plan.is_empty:
+        return [out.zero_()] if lse is None else [out.zero_(), lse.fill_(-math.inf)]
+    scratch = torch.empty(plan.offsets[-1], dtype=torch.float32, device=q.device)
+    plans.launch(plan.config, plan.launches(q, tensors, out, lse, scratch))
+    return [out] if lse is None else [out, lse]
+
+
+def _describe_prefill(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    causal: bool = False,
+    scale: float | None = None,
+    return_lse: bool = False,
+) -> list[torch.Tensor]:
+    plans.check_prefill(q, k, v)
+    operands.refuse_gradients(q=q, k=k, v=v)
+    return [torch.empty_like(q), _floats(q, True)][: 1 + return_lse]
+
+
+def _describe_decode(
+    q: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    indptr: torch.Tensor,
+    indices: torch.Tensor,
+    last_page_len: torch.Tensor,
+    scale: float | None = None,
+    return_lse: bool = False,
+) -> list[torch.Tensor]:
+    plans.check_decode(q, keys, last_page_len.shape[0])
+    operands.refuse_gradients(q=q, keys=keys, values=values)
+    return [torch.empty_like(q), _floats(q, True)][: 1 + return_lse]
+
+
+def _tensors_of(
+    cache: PagedCache,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     if not isinstance(cache, PagedCache):
         raise OperandError(f"cache must be a PagedCache, not {type(cache).__name__}")
-    dtype = operands.dtype_name(q=q, cache=cache.keys)
-    batch, head_dim = len(cache.last_page_len), cache.head_dim
-    if q.ndim != 3 or q.shape[::2] != (batch, head_dim):
-        raise OperandError(
-            f"for this cache, q is [{batch}, heads, {head_dim}]; got {tuple(q.shape)}"
-        )
-    heads = q.shape[1]
-    check_heads(heads, cache.heads, head_dim)
-    log2_scale = _log2_scale(scale, head_dim)
-    operands.require_dense(q=q)
-    out = _output(q, out, q=q)
-    gpu = _gpu(q=q, out=out, **cache.tensors)
-    config = config or decode_kernel.choose_config(dtype, head_dim)
-    lse = q.new_empty((batch, heads), dtype=torch.float32)
-    if not (batch and len(cache.indices)):
-        return Call(config, {}, out.zero_(), lse.fill_(-math.inf))
-    blocks, workers = config.launch(heads, cache.heads, gpu.sm_count)
-    partial = [lse.new_empty((2 * workers, heads, *tail)) for tail in ((head_dim,), ())]
-    shared = (cache.indptr, cache.last_page_len, cache.page_size, out.detach(), lse, *partial)
-    addresses = (cache.keys.data_ptr(), cache.values.data_ptr(), *cache.byte_strides)
-    own = (
-        q.detach().view(torch.uint32),
-        cache.indices,
-        *addresses,
-        cache.heads,
-        log2_scale,
-        blocks,
-    )
-    team = merge_kernel.merge_team(workers, batch)
-    return Call(config, {"decode": (*own, *shared), "merge": (team, *shared)}, out, lse, cache)
+    return cache.keys, cache.values, cache.indptr, cache.indices, cache.last_page_len
 
 
-def make_kernel(config: Config) -> Any:
-    """The marked kernel of a config."""
-    if isinstance(config, prefill_kernel.Config):
-        return prefill_kernel.make_kernel(config)
-    return decode_kernel.make_kernel(config)
-
-
-@functools.cache
-def build_kernel(config: Config) -> Artifact:
-    """The build that `prefill` or `decode` runs."""
-    return build(make_kernel(config), ARCH)
-
-
-def check_heads(heads: int, kv_heads: int, head_dim: int) -> None:
-    """Raise unless the kernels support these."""
-    if head_dim not in HEAD_DIMS:
-        raise OperandError(f"the head dimension is 64 or 128, not {head_dim}")
-    if not 0 < kv_heads <= heads or heads % kv_heads:
-        raise OperandError(f"the {heads} query heads are no multiple of the {kv_heads} KV heads")
-
-
-@functools.cache
-def _function(config: Config, name: str) -> Any:
-    return build_kernel(config)[name]
-
-
-def _log2_scale(scale: float | None, head_dim: int) -> float:
-    if scale is None:
-        return LOG2_E / math.sqrt(head_dim)
-    if not isinstance(scale, numbers.Real) or not 1e-30 < scale < 1e30:
-        raise OperandError(f"scale must be a positive number, not {scale!r}")
-    return LOG2_E * float(scale)
-
-
-def _output(like: torch.Tensor, out: torch.Tensor | None, **inputs: torch.Tensor) -> torch.Tensor:
+def _output(out: torch.Tensor | None, **inputs: torch.Tensor) -> torch.Tensor:
+    """Checks the addresses, which a plan does not cover."""
+    operands.require_aligned(**inputs)
     if out is None:
-        return like.new_empty(like.shape)
-    operands.dtype_name(q=like, out=out)
-    if out.shape != like.shape:
-        raise OperandError(f"out must be {tuple(like.shape)}, not {tuple(out.shape)}")
-    operands.require_dense(out=out)
+        return torch.empty_like(inputs["q"])
+    operands.require_aligned(out=out)
     operands.require_apart(out, **inputs)
     return out
 
 
-def _gpu(**tensors: torch.Tensor) -> Gpu:
-    gpu = require_gpu(operands.gpu_index(**tensors))
-    gpu.check_runs(ARCH)
-    return gpu
+def _floats(q: torch.Tensor, for_each_query: bool) -> torch.Tensor:
+    return torch.empty(q.shape[:-1] if for_each_query else 1, dtype=torch.float32, device=q.device)
+
+
+def _result(tensors: list[torch.Tensor], out: torch.Tensor | None = None) -> Result:
+    first = written_to(out, tensors[0])
+    return first if len(tensors) == 1 else (first, tensors[1])
+
+
+_PREFILL = define_operator(
+    "prefill(Tensor q, Tensor k, Tensor v, bool causal=False, float? scale=None, "
+    "bool return_lse=False) -> Tensor[]",
+    _prefill,
+    _describe_prefill,
+)
+_DECODE = define_operator(
+    "decode(Tensor q, Tensor keys, Tensor values, Tensor indptr, Tensor indices, "
+    "Tensor last_page_len, float? scale=None, bool return_lse=False) -> Tensor[]",
+    _decode,
+    _describe_decode,
+)

@@ -15,7 +15,7 @@ import tvm
 from tvm.script import tirx as T
 
 from tirx_prof.codegen.tvm_compat import Buffer, Expr, IRModule, PrimFunc
-from tirx_prof.kernels.attention.merge_kernel import make_merge
+from tirx_prof.kernels.attention.merge_kernel import buffer_at, make_merge
 from tirx_prof.kernels.attention.token_line import STEP_TOKENS, TokenLine, partial_slot
 from tirx_prof.kernels.hopper import Accumulator, OnlineSoftmax, SharedTiles
 from tirx_prof.kernels.hopper.threads import WHOLE_WARP
@@ -211,7 +211,7 @@ def _prefetch(table: Buffer, sector: Expr) -> None:
 def _make_decode(config: Config, profiler: Callable[..., Any]) -> PrimFunc:
     @T.prim_func
     def decode(
-        q: T.handle,
+        q: T.int64,
         indices: T.handle,
         keys: T.int64,
         values: T.int64,
@@ -225,27 +225,20 @@ def _make_decode(config: Config, profiler: Callable[..., Any]) -> PrimFunc:
         last_page_len: T.handle,
         page_size: T.int32,
         o: T.handle,
-        lse: T.handle,
-        partial_o: T.handle,
-        partial_lse: T.handle,
+        slots: T.int32,
+        lse: T.int64,
+        partial_o: T.int64,
+        partial_lse: T.int64,
     ) -> None:
-        batch, heads, pages, bound_count, slots = (
-            T.int32(),
-            T.int32(),
-            T.int32(),
-            T.int32(),
-            T.int32(),
-        )
-        Q = T.match_buffer(q, (batch, heads, config.head_dim // 2), "uint32", align=16)
+        batch, heads, pages, bound_count = T.int32(), T.int32(), T.int32(), T.int32()
         page_ids = T.match_buffer(indices, (pages,), "int32", align=4)
         bounds = T.match_buffer(indptr, (bound_count,), "int32", align=4)
         tails = T.match_buffer(last_page_len, (batch,), "int32", align=4)
         output = T.match_buffer(o, (batch, heads, config.head_dim), config.dtype, align=16)
-        log_sums = T.match_buffer(lse, (batch, heads), "float32", align=4)
-        partial_output = T.match_buffer(
-            partial_o, (slots, heads, config.head_dim), "float32", align=16
-        )
-        partial_log_sums = T.match_buffer(partial_lse, (slots, heads), "float32", align=4)
+        Q = buffer_at(q, (batch, heads, config.head_dim // 2), "uint32")
+        log_sums = buffer_at(lse, (batch, heads))
+        partial_output = buffer_at(partial_o, (slots, heads, config.head_dim))
+        partial_log_sums = buffer_at(partial_lse, (slots, heads))
 
         T.device_entry()
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})

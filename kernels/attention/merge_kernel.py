@@ -15,6 +15,12 @@ def merge_team(workers: int, requests: int) -> int:
     return min(1 << (workers // requests // 4).bit_length(), MERGE_WARPS)
 
 
+def buffer_at(address: Expr, shape: tuple[Expr, ...], dtype: str = "float32") -> Buffer:
+    """Before `T.device_entry()`. An address takes the host less time than a view of a tensor."""
+    pointer = T.handle(dtype, "global").ty
+    return T.decl_buffer(shape, dtype, data=T.Bind(T.reinterpret(pointer, address)), align=4)
+
+
 @T.meta_class
 class _Blend:
     """A weighted mean of partial outputs, of which each thread of a warp holds `width` columns."""
@@ -52,19 +58,20 @@ def make_merge(dtype: str, head_dim: int) -> PrimFunc:
         last_page_len: T.handle,
         page_size: T.int32,
         o: T.handle,
-        lse: T.handle,
-        partial_o: T.handle,
-        partial_lse: T.handle,
+        slots: T.int32,
+        lse: T.int64,
+        partial_o: T.int64,
+        partial_lse: T.int64,
     ) -> None:
         # It starts while decode still runs, and waits only where there is something to merge.
         T.func_attr({"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]})
-        batch, heads, bound_count, slots = T.int32(), T.int32(), T.int32(), T.int32()
+        batch, heads, bound_count = T.int32(), T.int32(), T.int32()
         bounds = T.match_buffer(indptr, (bound_count,), "int32", align=4)
         tails = T.match_buffer(last_page_len, (batch,), "int32", align=4)
         output = T.match_buffer(o, (batch, heads, head_dim), dtype, align=16)
-        log_sums = T.match_buffer(lse, (batch, heads), "float32", align=4)
-        partial_output = T.match_buffer(partial_o, (slots, heads, head_dim), "float32", align=16)
-        partial_log_sums = T.match_buffer(partial_lse, (slots, heads), "float32", align=4)
+        log_sums = buffer_at(lse, (batch, heads))
+        partial_output = buffer_at(partial_o, (slots, heads, head_dim))
+        partial_log_sums = buffer_at(partial_lse, (slots, heads))
 
         T.device_entry()
         block = T.cta_id([T.ceildiv(batch * heads * team, MERGE_WARPS)])

@@ -36,7 +36,8 @@ class PagedCache:
         self.indptr, self.indices, self.last_page_len = indptr, indices, last_page_len
         self.pages, self.page_size, self.heads, self.head_dim = keys.shape
         self.byte_strides = tuple(stride * keys.element_size() for stride in keys.stride()[:3])
-        self._check_tensors()
+        if not torch.compiler.is_compiling():  # there, the operator does it when it runs
+            self._check_tensors()
         if check:
             self.check_table()
 
@@ -48,6 +49,8 @@ class PagedCache:
 
     def check_table(self) -> None:
         """Raise unless the page table describes pages and tokens that exist."""
+        if torch.compiler.is_compiling():
+            raise OperandError("torch.compile cannot hold the page table's check; pass check=False")
         if self.indptr.is_cuda and torch.cuda.is_current_stream_capturing():
             raise OperandError("a CUDA graph cannot hold the page table's check; pass check=False")
         indptr, tails = self.indptr.cpu(), self.last_page_len.cpu()

@@ -5,22 +5,20 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from tirx_prof.codegen.arch import WARP_THREADS
 from tirx_prof.codegen.tvm_compat import Expr
 from tirx_prof.kernels.hopper.shared import SLAB_COLUMNS, SharedTiles
 from tirx_prof.kernels.hopper.threads import when
 from tirx_prof.kernels.hopper.tma import TensorMap
-from tirx_prof.kernels.hopper.wgmma import Accumulator
+from tirx_prof.kernels.hopper.wgmma import WARP_ROWS, Accumulator
 
-_WARP_ROWS, _WARPS = 16, 4
-_SLAB_REGISTERS = _WARP_ROWS * SLAB_COLUMNS // 2 // WARP_THREADS
+_WARPS = 4
 
 
 class Staging(SharedTiles):
     """Where each warp's slabs wait for TMA."""
 
     def __init__(self, pool: Any, warpgroups: int, buffers: int, dtype: str) -> None:
-        super().__init__(pool, warpgroups * _WARPS * buffers, _WARP_ROWS, SLAB_COLUMNS, dtype)
+        super().__init__(pool, warpgroups * _WARPS * buffers, WARP_ROWS, SLAB_COLUMNS, dtype)
         self.buffers = buffers
 
 
@@ -28,11 +26,17 @@ class Staging(SharedTiles):
 class TileStore:
     """A warpgroup's way to global memory: registers, shared memory, TMA.
 
-    `take` rounds an accumulator into registers of its own, which frees the accumulator. Each `step`
-    then sends 64 columns. Warps store their own rows, so none waits for another.
+    `send` stores an accumulator at once. `take` instead rounds it into registers of its own, which
+    frees the accumulator, and each `step` then sends 64 columns. Warps store their own rows, so none
+    waits for another.
     """
 
-    BOX = (_WARP_ROWS, SLAB_COLUMNS)
+    BOX = (WARP_ROWS, SLAB_COLUMNS)
+
+    @staticmethod
+    def box(columns: int) -> tuple[int, int]:
+        """That of the target's tensor map. Tiles narrower than `BOX` are multiples of 16 wide."""
+        return WARP_ROWS, min(columns, SLAB_COLUMNS)
 
     @staticmethod
     def allocate(pool: Any, warpgroups: int, dtype: str, buffers: int = 2) -> Staging:
@@ -44,11 +48,14 @@ class TileStore:
     ) -> None:
         """`warp` counts through all the warpgroups that `staging` was allocated for."""
         self._target, self._staging, self._warp, self._lane = target, staging, warp, lane
-        self._slabs = columns // SLAB_COLUMNS
+        self._columns, self._width = columns, self.box(columns)[1]
+        self._slabs = -(-columns // self._width)
         self._packed = T.alloc_local((columns // 4,), "uint32")
         self._at = T.alloc_local((target.rank,), "int32")
         self._left = T.alloc_local((1,), "int32")
+        self._turn = T.alloc_local((1,), "int32")  # the buffer of a tile's first slab
         T.buffer_store(self._left, 0, [0])
+        T.buffer_store(self._turn, 0, [0])
 
     def pending(self) -> Expr:
         """Whether some of the last tile is still in registers."""
@@ -56,32 +63,18 @@ class TileStore:
 
     def take(self, accumulator: Accumulator, at: Sequence[Expr], row_axis: int = -2) -> None:
         """Start on a tile whose first element goes to `at`; the last one must have been flushed."""
-        accumulator.pack(self._packed, self._staging.dtype)
-        for axis, start in enumerate(at):
-            own_rows = self._warp % _WARPS * _WARP_ROWS if axis == row_axis % len(at) else 0
-            T.buffer_store(self._at, start + own_rows, [axis])
+        self._begin(accumulator, at, row_axis)
         T.buffer_store(self._left, self._slabs, [0])
+
+    def send(self, accumulator: Accumulator, at: Sequence[Expr], row_axis: int = -2) -> None:
+        """The same as `take` and `flush`, without their branches."""
+        self._begin(accumulator, at, row_axis)
+        for slab in range(self._slabs):
+            self._send(slab)
 
     def step(self) -> None:
         """Send the next 64 columns; only while `pending`."""
-        slab, buffers = self._slabs - self._left[0], self._staging.buffers
-        buffer = self._warp * buffers + slab % buffers
-        with when(self._lane == 0):
-            # With an odd number of slabs, a tile starts in the buffer where the last one ended.
-            in_flight = 0 if self._slabs % buffers else buffers - 1
-            T.evaluate(T.ptx["cp.async.bulk.wait_group.read"](in_flight))
-        T.evaluate(T.cuda.warp_sync())
-        # Registers cannot be indexed at run time, so each slab has its own branch.
-        for index in range(self._slabs):
-            with when(slab == index):
-                self._stage(index, buffer)
-        T.evaluate(T.ptx.fence.proxy.async_.shared__cta())
-        T.evaluate(T.cuda.warp_sync())
-        *outer, column = (self._at[axis] for axis in range(self._target.rank))
-        with when(self._lane == 0):
-            self._target.store(
-                self._staging.pointer(buffer), [*outer, column + slab * SLAB_COLUMNS]
-            )
+        self._send(self._slabs - self._left[0])
         T.buffer_store(self._left, self._left[0] - 1, [0])
 
     def flush(self) -> None:
@@ -92,16 +85,58 @@ class TileStore:
     def finish(self) -> None:
         """Flush, and keep shared memory alive until TMA has read it."""
         self.flush()
+        self.wait()
+
+    def wait(self) -> None:
+        """Until TMA has read all that was sent."""
         with when(self._lane == 0):
             T.evaluate(T.ptx["cp.async.bulk.wait_group.read"](0))
 
+    def _begin(self, accumulator: Accumulator, at: Sequence[Expr], row_axis: int) -> None:
+        accumulator.pack(self._packed, self._staging.dtype)
+        for axis, start in enumerate(at):
+            own_rows = self._warp % _WARPS * WARP_ROWS if axis == row_axis % len(at) else 0
+            T.buffer_store(self._at, start + own_rows, [axis])
+        if self._slabs % self._staging.buffers:
+            T.buffer_store(self._turn, (self._turn[0] + self._slabs) % self._staging.buffers, [0])
+
+    def _send(self, slab: Expr) -> None:
+        buffers = self._staging.buffers
+        turn = self._turn[0] if self._slabs % buffers else 0
+        buffer = self._warp * buffers + (turn + slab) % buffers
+        with when(self._lane == 0):
+            T.evaluate(T.ptx["cp.async.bulk.wait_group.read"](buffers - 1))
+        T.evaluate(T.cuda.warp_sync())
+        if isinstance(slab, int):
+            self._stage(slab, buffer)
+        else:  # registers cannot be indexed at run time, so each slab has its own branch
+            for index in range(self._slabs):
+                with when(slab == index):
+                    self._stage(index, buffer)
+        T.evaluate(T.ptx.fence.proxy.async_.shared__cta())
+        T.evaluate(T.cuda.warp_sync())
+        *outer, column = (self._at[axis] for axis in range(self._target.rank))
+        with when(self._lane == 0):
+            self._target.store(self._staging.pointer(buffer), [*outer, column + self._start(slab)])
+
+    def _start(self, slab: Expr) -> Expr:
+        """A last slab that would reach past the tile overlaps the one before it."""
+        start, last = slab * self._width, self._columns - self._width
+        if self._columns % self._width == 0:
+            return start
+        return min(start, last) if isinstance(slab, int) else T.min(start, last)
+
     def _stage(self, slab: int, buffer: Expr) -> None:
-        row, half = self._lane % _WARP_ROWS, self._lane // _WARP_ROWS
-        for quarter in range(4):
-            first = slab * _SLAB_REGISTERS + 4 * quarter
+        row, half = self._lane % WARP_ROWS, self._lane // WARP_ROWS
+        for column in range(0, self._width, 16):
+            if self._width == SLAB_COLUMNS:
+                place = self._staging.swizzled_pointer(buffer, row, column + 8 * half)
+            else:
+                within = row * self._width + column + 8 * half
+                place = self._staging.buffer.ptr_to([buffer * WARP_ROWS * SLAB_COLUMNS + within])
+            first = (self._start(slab) + column) // 4
             T.evaluate(
                 T.ptx["stmatrix.sync.aligned.m8n8.x4.shared.b16"](
-                    self._staging.swizzled_pointer(buffer, row, 16 * quarter + 8 * half),
-                    *(self._packed[first + index] for index in range(4)),
+                    place, *(self._packed[first + index] for index in range(4))
                 )
             )

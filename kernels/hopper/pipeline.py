@@ -32,11 +32,10 @@ class Pipeline:
 
     def publish(self) -> None:
         """Make the new barriers visible to TMA and to all threads of the cluster."""
-        T.evaluate(T.ptx.fence.proxy.async_.shared__cta())
+        T.evaluate(T.ptx["fence.mbarrier_init.release.cluster"]())
         if self.cluster == 1:
             T.evaluate(T.cuda.cta_sync())
             return
-        T.evaluate(T.ptx["fence.mbarrier_init.release.cluster"]())
         T.evaluate(T.ptx["barrier.cluster.arrive.relaxed.aligned"]())
         T.evaluate(T.ptx["barrier.cluster.wait.aligned"]())
 
@@ -62,7 +61,7 @@ class Writer:
         """Wait until the stage is free."""
         self._pipeline.barriers.empty.wait(self.stage, self._state.phase)
 
-    def expect(self, size_bytes: int) -> Expr:
+    def expect(self, size_bytes: Expr) -> Expr:
         """Announce all the bytes that will land in this block's stage; returns their barrier."""
         full = self._pipeline.barriers.full
         full.arrive(self.stage, size_bytes)

@@ -2,13 +2,32 @@
 
 from tvm.script import tirx as T
 
-from tirx_prof.codegen.tvm_compat import Expr
+from tirx_prof.codegen.tvm_compat import Expr, as_integer
 
 
 def persistent_blocks(tiles: int, available: int) -> int:
     """The fewest blocks that finish in as many rounds as all would; idle SMs leave others power."""
     rounds = -(-tiles // available)
     return -(-tiles // rounds)
+
+
+@T.meta_class
+class Divisor:
+    """Division by a positive number as one multiplication. Create it before `T.device_entry()`."""
+
+    def __init__(self, value: Expr) -> None:
+        shift = T.Cast("int64", 62 - T.clz(as_integer(value, "int32") * 2 - 1))
+        wide = as_integer(value, "int64")
+        # By way of the host's stack, because TVM would move plain expressions into the kernel.
+        self._words = T.decl_buffer((2,), "int64", data=T.tvm_stack_alloca("shape", 2))
+        T.buffer_store(self._words, shift, [0])
+        T.buffer_store(self._words, ((T.int64(1) << shift) + wide - 1) // wide, [1])
+        self._shift, self._factor = (T.Bind(T.Cast("uint32", self._words[i])) for i in range(2))
+
+    def into(self, value: Expr) -> Expr:
+        """The quotient of an int32 that is not negative."""
+        product = T.Cast("uint64", T.Cast("uint32", value)) * T.Cast("uint64", self._factor)
+        return T.Cast("int32", product >> T.Cast("uint64", self._shift))
 
 
 @T.meta_class
@@ -36,9 +55,46 @@ class TileOrder:
     @T.inline
     def _move_to(self, index: Expr) -> None:
         self.index = index
-        band: T.let = T.truncdiv(self.index, self._band * self._columns)
+        band: T.let = self._band_of(self.index)
         within: T.let = self.index - band * self._band * self._columns
         height: T.let = T.max(T.min(self._rows - band * self._band, self._band), 1)
-        column: T.let = T.truncdiv(within, height)
+        column: T.let = self._column_of(within, height)
         self.row = band * self._band + within - column * height
         self.column = T.Select(band % 2 == 0, column, self._columns - 1 - column)
+
+    def _band_of(self, index: Expr) -> Expr:
+        return T.truncdiv(index, self._band * self._columns)
+
+    def _column_of(self, within: Expr, height: Expr) -> Expr:
+        return T.truncdiv(within, height)
+
+
+@T.meta_class
+class TileGrid:
+    """Gives a `TileOrder` whose divisions the host has prepared, which starts and moves sooner.
+
+    Create it before `T.device_entry()`.
+    """
+
+    def __init__(self, rows: Expr, columns: Expr, band: int) -> None:
+        self.rows, self.columns, self.band = rows, columns, band
+        self.band_tiles, self.height = Divisor(band * columns), Divisor(band)
+        self.last_height = Divisor((rows - 1) % band + 1)
+
+    def order(self, first: Expr, step: Expr) -> TileOrder:
+        """The tiles `first`, `first + step` and so on. Each role takes its own."""
+        return _PreparedOrder(self, first, step)
+
+
+@T.meta_class
+class _PreparedOrder(TileOrder):
+    def __init__(self, grid: TileGrid, first: Expr, step: Expr) -> None:
+        self._grid = grid
+        super().__init__(grid.rows, grid.columns, first, step, grid.band)
+
+    def _band_of(self, index: Expr) -> Expr:
+        return self._grid.band_tiles.into(index)
+
+    def _column_of(self, within: Expr, height: Expr) -> Expr:
+        grid = self._grid
+        return T.Select(height == grid.band, grid.height.into(within), grid.last_height.into(within))

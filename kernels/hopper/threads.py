@@ -8,8 +8,8 @@ from tvm.script import tirx as T
 from tirx_prof.codegen.arch import WARPGROUP_THREADS
 from tirx_prof.codegen.tvm_compat import Expr
 
-# Blocks that divide their registers start with at least 128 a thread.
 WHOLE_WARP = 0xFFFFFFFF  # the member mask of a shuffle or a vote
+# Blocks that divide their registers start with at least 128 a thread.
 _FEWEST_AT_LAUNCH = 128
 
 
@@ -18,6 +18,15 @@ def when(condition: Expr) -> Iterator[None]:
     """The kernel's `if`, for helpers that are plain Python."""
     with T.If(condition), T.Then():
         yield
+
+
+def held(value: Expr) -> Expr:
+    """A 32-bit value that all of a warp share, kept in a register.
+
+    ptxas would rather compute it anew in each pass of a loop, but cannot repeat a shuffle.
+    """
+    shuffled = T.tvm_warp_shuffle(T.uint32(WHOLE_WARP), value, 0, 32, 32)
+    return T.Bind(shuffled)
 
 
 @T.meta_class
@@ -30,24 +39,26 @@ class Turns:
     def __init__(self, consumer: Expr, consumers: int) -> None:
         self._own, self._next = 1 + consumer, 1 + (consumer + 1) % consumers
         with when(consumer == consumers - 1):
-            self._signal("arrive", self._next)
+            named_barrier("arrive", self._next)
 
     def wait(self) -> None:
         """Until the warpgroup before this one has started its products."""
-        self._signal("sync", self._own)
+        named_barrier("sync", self._own)
 
     def hand_on(self) -> None:
         """After starting this warpgroup's."""
-        self._signal("arrive", self._next)
+        named_barrier("arrive", self._next)
 
     def finish(self) -> None:
         """Take up the last turn, so that no barrier is left half reached."""
         with when(self._own == 1):
             self.wait()
 
-    @staticmethod
-    def _signal(how: str, barrier: Expr) -> None:
-        T.evaluate(T.ptx[f"bar.{how}"](T.Cast("uint32", barrier), T.uint32(2 * WARPGROUP_THREADS)))
+
+def named_barrier(how: str, barrier: Expr, warpgroups: int = 2) -> None:
+    """Do "sync" or "arrive" at one of the barriers 1 to 15, which that many warpgroups reach."""
+    threads = T.uint32(warpgroups * WARPGROUP_THREADS)
+    T.evaluate(T.ptx[f"bar.{how}"](T.Cast("uint32", barrier), threads))
 
 
 def set_registers(count: int) -> None:

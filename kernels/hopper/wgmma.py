@@ -1,16 +1,17 @@
 """Warpgroup matrix products and their accumulators."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tvm.script import tirx as T
 
 from tirx_prof.codegen.tvm_compat import Buffer, Expr, device_call
-from tirx_prof.kernels.hopper.shared import SharedTiles
+from tirx_prof.kernels.hopper.shared import FP8, SharedTiles
 
 WGMMA_ROWS, WGMMA_DEPTH = 64, 16
+WARP_ROWS = WGMMA_ROWS // 4
 _TRANSPOSED = 1
-PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
+PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", FP8: "e4m3"}
 _PIN = (
     '__forceinline__ __device__ void tirx_pin(float& r) { asm volatile("" : "+f"(r)::"memory"); }\n'
 )
@@ -38,11 +39,20 @@ class Accumulator:
         *,
         a_row: Expr = 0,
         accumulate: Expr = True,
+        a_transposed: bool = False,
+        b_transposed: bool = False,
     ) -> None:
-        """Start `a[a_row : a_row + 64] @ b.T`, inside a `wgmma_batch`."""
-        for k in range(0, a.columns, WGMMA_DEPTH):
-            operands = (a.descriptor(a_tile, a_row, k), b.descriptor(b_tile, 0, k))
-            self._issue(a.dtype, *operands, True if k else accumulate, 1, 1, 0, 0)
+        """Start `a[a_row : a_row + 64] @ b.T`, inside a `wgmma_batch`.
+
+        In a transposed tile, K runs along the rows; FP8 has none.
+        """
+        layouts = () if a.dtype == FP8 else (int(a_transposed), int(b_transposed))
+        for k in range(0, a.rows if a_transposed else a.columns, _depth(a.dtype)):
+            operands = (
+                a.descriptor(a_tile, *((k, a_row) if a_transposed else (a_row, k))),
+                b.descriptor(b_tile, *((k, 0) if b_transposed else (0, k))),
+            )
+            self._issue(a.dtype, *operands, True if k else accumulate, 1, 1, *layouts)
 
     def multiply_packed(
         self, a: Buffer, b: SharedTiles, b_tile: Expr, *, accumulate: Expr = True
@@ -59,6 +69,16 @@ class Accumulator:
         """Set every element."""
         for index in range(self.count):
             T.buffer_store(self.registers, T.float32(value), [index])
+
+    def apply(self, function: Callable[[Expr], Expr]) -> None:
+        """Replace every element by a function of it."""
+        for index in range(self.count):
+            T.buffer_store(self.registers, function(self.registers[index]), [index])
+
+    def add(self, other: "Accumulator") -> None:
+        """Add another one of the same width."""
+        for index in range(self.count):
+            T.buffer_store(self.registers, self.registers[index] + other.registers[index], [index])
 
     def scale_rows(self, factors: Buffer) -> None:
         """Multiply this thread's upper row by `factors[0]`, and its lower by `factors[1]`."""
@@ -78,9 +98,13 @@ class Accumulator:
             T.evaluate(convert(target[pair], high, low))
 
     def _issue(self, dtype: str, *operands: Expr) -> None:
-        shape, kind = f"m{WGMMA_ROWS}n{self.columns}k{WGMMA_DEPTH}", PTX_TYPES[dtype]
+        shape, kind = f"m{WGMMA_ROWS}n{self.columns}k{_depth(dtype)}", PTX_TYPES[dtype]
         instruction = T.ptx[f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind}"]
         T.evaluate(instruction(*(self.registers[i] for i in range(self.count)), *operands))
+
+
+def _depth(dtype: str) -> int:
+    return 2 * WGMMA_DEPTH if dtype == FP8 else WGMMA_DEPTH
 
 
 @contextlib.contextmanager

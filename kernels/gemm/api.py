@@ -1,0 +1,119 @@
+"""The torch functions, and the operator behind them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tirx_prof.kernels import operands
+from tirx_prof.kernels.gemm.config import Config
+from tirx_prof.kernels.gemm.plan import Inputs, Plan, check_addresses, make_plan
+from tirx_prof.kernels.gemm.reference import reference
+from tirx_prof.kernels.operands import OperandError
+from tirx_prof.kernels.operators import Plans, define_operator, is_traced, layout, written_to
+
+# The fields of a config that the operator takes as a list; the operands decide the others.
+_TILING = tuple(f.name for f in dataclasses.fields(Config) if f.name not in ("dtype", "form"))
+_plans = Plans[Plan]()
+
+
+def gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    out: torch.Tensor | None = None,
+    config: Config | None = None,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    scale_a: torch.Tensor | None = None,
+    scale_b: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+) -> torch.Tensor:
+    """`activation(a @ b.T + bias)` with float32 sums, on the current stream.
+
+    `a` is M x K and `b` is N x K; each matrix is contiguous along one of its axes. FP8 operands
+    take scales, each one number or one for each row, by which the product is multiplied first.
+    """
+    if config is not None and not isinstance(config, Config):
+        raise OperandError(f"config must be a Config, not {type(config).__name__}")
+    inputs = Inputs(a, b, bias, activation, scale_a, scale_b, out_dtype, fast_accum)
+    if not is_traced(a, b):
+        return _run(inputs, out, config)
+    tiling = None if config is None else [getattr(config, name) for name in _TILING]
+    dtype = out_dtype if out is None or out_dtype is not None else out.dtype
+    result = _OPERATOR(a, b, bias, activation, scale_a, scale_b, dtype, bool(fast_accum), tiling)
+    return written_to(out, result)
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor, **options: Any) -> torch.Tensor:
+    """`a @ b` for `b` as K x N, with the options of `gemm`."""
+    operands.require_tensors(a=a, b=b)
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+        raise OperandError(
+            f"a @ b needs a as M x K and b as K x N; got {tuple(a.shape)} and {tuple(b.shape)}"
+        )
+    return gemm(a, b.T, **options)
+
+
+def prepare(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor,
+    config: Config | None = None,
+    **options: Any,
+) -> tuple[Config, tuple[Any, ...]]:
+    """Check the operands of `gemm`; returns the config for them and the kernel's arguments."""
+    inputs = Inputs(a, b, **options)
+    inputs.check(out)
+    plan = make_plan(inputs, out, config, fresh=False)
+    return plan.config, operands.detached(plan.arguments(inputs, out))
+
+
+def _run(inputs: Inputs, out: torch.Tensor | None, config: Config | None) -> torch.Tensor:
+    a, b, bias, activation, scale_a, scale_b, out_dtype, fast_accum = inputs
+    tensors = (layout(a), layout(b), layout(out), layout(bias), layout(scale_a), layout(scale_b))
+    key = (tensors, activation, out_dtype, fast_accum, config, torch.is_grad_enabled())
+    if plan := _plans.find(key):
+        check_addresses(inputs, out, plan.spans_bytes)
+        if out is None:
+            out = torch.empty(plan.shape, dtype=plan.dtype, device=a.device)
+    else:
+        dtype, fresh = inputs.check(out), out is None
+        if out is None:
+            out = a.new_empty((len(a), len(b)), dtype=dtype)
+        if not (a.numel() and b.numel()):
+            operands.refuse_gradients(**inputs.tensors, out=out)
+            return out.copy_(reference(inputs))
+        plan = _plans.keep(key, make_plan(inputs, out, config, fresh=fresh))
+    arguments = plan.arguments(inputs, out)
+    plan.kernel(*(operands.detached(arguments) if plan.has_parameters else arguments))
+    return out
+
+
+def _operate(*arguments: Any) -> torch.Tensor:
+    inputs, config = Inputs(*arguments[: len(Inputs._fields)]), None
+    tiling: Sequence[int] | None = arguments[-1] if len(arguments) > len(inputs) else None
+    if tiling is not None:
+        if len(tiling) != len(_TILING):
+            raise OperandError(f"tiling lists {', '.join(_TILING)}; got {tiling}")
+        fields: dict[str, Any] = dict(zip(_TILING, tiling, strict=True))
+        config = Config(str(inputs.a.dtype).removeprefix("torch."), **fields)
+    return _run(inputs, None, config)
+
+
+def _describe(*arguments: Any) -> torch.Tensor:
+    inputs = Inputs(*arguments[: len(Inputs._fields)])
+    dtype = inputs.check()
+    operands.refuse_gradients(**inputs.tensors)
+    return inputs.a.new_empty((inputs.a.shape[0], inputs.b.shape[0]), dtype=dtype)
+
+
+_OPERATOR = define_operator(
+    "gemm(Tensor a, Tensor b, Tensor? bias=None, str? activation=None, Tensor? scale_a=None, "
+    "Tensor? scale_b=None, ScalarType? out_dtype=None, bool fast_accum=False, int[]? tiling=None) "
+    "-> Tensor",
+    _operate,
+    _describe,
+)

@@ -1,0 +1,240 @@
+"""What a GEMM computes, and how a build divides it."""
+
+from dataclasses import dataclass, field
+
+from tirx_prof.kernels import operands
+from tirx_prof.kernels.hopper import ACTIVATIONS, ClusterSum, persistent_blocks
+from tirx_prof.kernels.hopper.shared import FP8, SLAB_BYTES, SLAB_COLUMNS
+from tirx_prof.kernels.operands import OperandError
+
+TILE_M, TILE_K, CONSUMERS = 128, 64, 2  # those of the default config
+THREADS = 128 * (1 + CONSUMERS)
+TILE_HEIGHTS = (16, 32, 64, 128, 192, 256)
+_LARGEST_EXTENT = (1 << 31) - 1024  # TMA's coordinates are 32-bit, and tiles reach past the edge
+_LARGEST_CLUSTER = 8
+_SHARED_BYTES = 227 * 1024
+_SPARE_BYTES = 3 * 1024  # for barriers, and for a trace's records
+_STAGING_BYTES = 8 * 1024  # one buffer of one consumer
+
+
+@dataclass(frozen=True)
+class Form:
+    """Layouts, and what happens to a sum before it is rounded: scales, a bias, an activation.
+
+    A transposed operand is contiguous along M or N. The last three fields are FP8's.
+    """
+
+    a_transposed: bool = False
+    b_transposed: bool = False
+    bias: str | None = None  # a value for each of the "columns", or of the "rows"
+    activation: str | None = None
+    out_dtype: str = "bfloat16"
+    column_scales: bool = False  # B has a scale for each row, and not just one
+    fast_accum: bool = False
+
+    def __post_init__(self) -> None:
+        _require("activation", self.activation, (None, *ACTIVATIONS))
+        _require("bias", self.bias, (None, "columns", "rows"))
+        _require("out_dtype", self.out_dtype, tuple(operands.DTYPES))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A is m x k and B is n x k. `pitches_bytes` are their larger strides, if they are views."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str = "bfloat16"
+    form: Form = field(default_factory=Form)
+    pitches_bytes: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        _require("dtype", self.dtype, (*operands.DTYPES, FP8))
+        if not all(0 < extent <= _LARGEST_EXTENT for extent in (self.m, self.n, self.k)):
+            raise OperandError(f"M, N and K must be from 1 to {_LARGEST_EXTENT}; got {self}")
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    @property
+    def flops(self) -> int:
+        """Multiplications and additions."""
+        return 2 * self.m * self.n * self.k
+
+    @property
+    def element_bytes(self) -> int:
+        """Of A and B."""
+        return 1 if self.dtype == FP8 else 2
+
+    @property
+    def aligned(self) -> tuple[bool, bool]:
+        """For A and for B, whether all rows start on a line of the cache."""
+        lengths = (
+            self.m if self.form.a_transposed else self.k,
+            self.n if self.form.b_transposed else self.k,
+        )
+        a, b = self.pitches_bytes or (length * self.element_bytes for length in lengths)
+        return a % SLAB_BYTES == 0, b % SLAB_BYTES == 0
+
+    @property
+    def bytes(self) -> int:
+        """A and B read once, and C written once."""
+        return (self.m + self.n) * self.k * self.element_bytes + 2 * self.m * self.n
+
+
+@dataclass(frozen=True)
+class Config:
+    """All that a build depends on. M, N, K and strides are not among it."""
+
+    dtype: str = "bfloat16"
+    tile_n: int = 256
+    stages: int = 4
+    cluster: int = 1  # blocks, one above the other, that load one tile of B together
+    band: int = 16  # rows of clusters that walk the columns together
+    tile_m: int = TILE_M
+    slabs: int = 1  # a step takes this many times 128 bytes of K
+    cluster_n: int = 1  # blocks, side by side, that load one tile of A together
+    split: int = 1  # blocks that each sum a part of K for one tile
+    form: Form = field(default_factory=Form)
+
+    @property
+    def tile_k(self) -> int:
+        """The elements of K in a step."""
+        return self.slabs * (SLAB_BYTES if self.dtype == FP8 else SLAB_COLUMNS)
+
+    @property
+    def out_dtype(self) -> str:
+        """The type of C and of the bias."""
+        return self.form.out_dtype if self.dtype == FP8 else self.dtype
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each step's sum is added outside the tensor cores, whose FP8 sums lose bits."""
+        return self.dtype == FP8 and not self.form.fast_accum
+
+    @property
+    def has_epilogue(self) -> bool:
+        """Whether a sum takes any arithmetic before it is rounded."""
+        return self.dtype == FP8 or bool(self.form.bias or self.form.activation)
+
+    @property
+    def lead(self) -> int:
+        """The steps by which the first of two consumers finishes ahead."""
+        return min(self.stages - 1, 3) if self.consumers == 2 and self.split == 1 else 0
+
+    @property
+    def consumers(self) -> int:
+        """The warpgroups that multiply."""
+        return 3 if self.tile_m == 192 else 2 if self.tile_m >= 128 else 1
+
+    @property
+    def accumulators(self) -> int:
+        """Of 64 rows, in each consumer."""
+        return -(-self.tile_m // (64 * self.consumers))
+
+    @property
+    def blocks_per_cluster(self) -> int:
+        """A cluster either shares loads or splits K."""
+        return self.cluster * self.cluster_n * self.split
+
+    @property
+    def split_shape(self) -> tuple[int, int, int]:
+        """The warps, registers and blocks of a `ClusterSum`."""
+        warps = min(self.tile_m // 16, 4 * self.consumers)
+        return warps, self.accumulators * self.tile_n // 2, self.split
+
+    @property
+    def sum_registers(self) -> int:
+        """What each thread of a consumer holds while it multiplies."""
+        return (self.accumulators + self.promotes) * self.tile_n // 2
+
+    @property
+    def most_sum_registers(self) -> int:
+        """What leaves it enough for addresses."""
+        return 96 if self.consumers == 3 else 208
+
+    @property
+    def defers_stores(self) -> bool:
+        """Whether there are registers to hold a finished tile during the next one's first steps."""
+        fits = self.sum_registers + self.tile_n // 4 <= self.most_sum_registers - 8
+        return fits and self.accumulators == self.split == 1
+
+    @property
+    def stage_bytes(self) -> int:
+        """A tile of A and one of B."""
+        whole_slabs = -(-self.tile_n // SLAB_COLUMNS) * SLAB_COLUMNS
+        columns = whole_slabs if self.form.b_transposed else self.tile_n
+        return (self.tile_m + columns) * self.slabs * SLAB_BYTES
+
+    @property
+    def most_stages(self) -> int:
+        """As many as shared memory holds."""
+        return (_SHARED_BYTES - _SPARE_BYTES - self.consumers * _STAGING_BYTES) // self.stage_bytes
+
+    @property
+    def store_buffers(self) -> int:
+        """Two for each warp, if the stages leave room."""
+        used = self.stages * self.stage_bytes + 2 * self.consumers * _STAGING_BYTES
+        return 2 if used <= _SHARED_BYTES - _SPARE_BYTES else 1
+
+    def tiles(self, problem: Problem) -> int:
+        """The pieces of work, each for one cluster."""
+        rows = -(-problem.m // (self.tile_m * self.cluster))
+        return rows * -(-problem.n // (self.tile_n * self.cluster_n))
+
+    def clusters(self, problem: Problem, sm_count: int) -> int:
+        """How many to launch."""
+        if self.split > 1:
+            return self.tiles(problem)
+        return persistent_blocks(self.tiles(problem), self.resident_clusters(sm_count))
+
+    def resident_clusters(self, sm_count: int) -> int:
+        """How many run at once. A cluster needs SMs of one group, and groups differ in size."""
+        blocks = self.blocks_per_cluster
+        usable = sm_count if blocks <= 2 else sm_count * 10 // 11
+        return max((usable if blocks & (blocks - 1) == 0 else usable * 6 // 7) // blocks, 1)
+
+    def check(self) -> None:
+        """Raise if it has a `flaw`."""
+        if flaw := self.flaw():
+            raise OperandError(f"{flaw}; got {self}")
+
+    def flaw(self) -> str | None:
+        """Why no kernel can be built from this, or None."""
+        form = self.form
+        counts = (self.stages - 1, self.cluster, self.band, self.slabs, self.cluster_n, self.split)
+        if not all(isinstance(count, int) and count > 0 for count in (self.tile_n, *counts)):
+            return "there are at least 2 stages, and the other counts are positive integers"
+        a_rows = self.tile_k if form.a_transposed else self.tile_m
+        b_rows = self.tile_k if form.b_transposed else self.tile_n
+        rules = {
+            f"dtype is bfloat16, float16 or {FP8}": self.dtype in (*operands.DTYPES, FP8),
+            f"tile_m is one of {TILE_HEIGHTS}": self.tile_m in TILE_HEIGHTS,
+            "tile_n is 16, 32, 48, or a multiple of 8 from 64 to 256": self.tile_n <= 256
+            and self.tile_n % (8 if self.tile_n >= SLAB_COLUMNS else 16) == 0,
+            "slabs is at most 4": self.slabs <= 4,
+            "FP8 operands are contiguous along K": self.dtype != FP8
+            or not (form.a_transposed or form.b_transposed),
+            "a transposed A needs a tile_m of 64 or more": self.tile_m >= 64
+            or not form.a_transposed,
+            f"a cluster has at most {_LARGEST_CLUSTER} blocks, and shares loads or splits K": (
+                self.blocks_per_cluster <= _LARGEST_CLUSTER
+                and self.split in (1, self.blocks_per_cluster)
+            ),
+            "each block of a cluster loads a multiple of 8 rows": a_rows % (8 * self.cluster_n) == 0
+            and b_rows % (8 * self.cluster) == 0,
+            "the sums must fit in registers": self.sum_registers <= self.most_sum_registers,
+            "the stages must fit in shared memory": self.stages * self.stage_bytes
+            + self.consumers * _STAGING_BYTES
+            < _SHARED_BYTES,
+            "a split needs stages that can hold the other blocks' sums": (
+                self.stages * self.stage_bytes >= ClusterSum.room_bytes(*self.split_shape)
+            ),
+        }
+        return next((rule for rule, holds in rules.items() if not holds), None)
+
+
+def _require(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise OperandError(f"{name} is one of {', '.join(map(str, choices))}, not {value!r}")

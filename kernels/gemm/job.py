@@ -1,0 +1,93 @@
+"""What the host prepares for a launch, and what the roles of a block share."""
+
+from typing import Any
+
+from tvm.script import tirx as T
+
+from tirx_prof.codegen.tvm_compat import Buffer, Expr
+from tirx_prof.kernels.gemm.config import Config
+from tirx_prof.kernels.hopper import (
+    FP8,
+    ClusterSum,
+    Pipeline,
+    TensorMap,
+    TileGrid,
+    TileLoader,
+    TileOrder,
+    TileStore,
+)
+
+
+@T.meta_class
+class Job:
+    """Create it before `T.device_entry()`. It adds the scales and the bias to the arguments."""
+
+    def __init__(self, config: Config, A: Buffer, B: Buffer, C: Buffer, clusters: Expr) -> None:
+        form, (m, k), n = config.form, A.shape, B.shape[0]
+        self.config, self.m, self.n = config, m, n
+        if config.dtype == FP8:
+            self.scale_a = T.arg("scale_a", T.Buffer((T.int32(),), "float32", align=4))
+            self.scale_b = T.arg("scale_b", T.Buffer((T.int32(),), "float32", align=4))
+        if form.bias:
+            length = n if form.bias == "columns" else m
+            self.bias = T.arg("bias", T.Buffer((length,), config.out_dtype, align=2))
+        self.k_steps = T.truncdiv(k - 1, config.tile_k * config.split) + 1
+        self.a = TileLoader(
+            A, config.tile_m, config.tile_k, transposed=form.a_transposed, sharers=config.cluster_n
+        )
+        self.b = TileLoader(
+            B, config.tile_n, config.tile_k, transposed=form.b_transposed, sharers=config.cluster
+        )
+        self.c = TensorMap(C, TileStore.box(config.tile_n))
+        rows = T.ceildiv(m, config.tile_m * config.cluster)
+        columns = T.ceildiv(n, config.tile_n * config.cluster_n)
+        self.grid = TileGrid(rows, columns, config.band)
+        # The sums of a split arrive in the stages, so such a cluster takes just one tile.
+        self.clusters = rows * columns if config.split > 1 else clusters
+
+    def prefetch(self) -> None:
+        """Fetch the tensor maps."""
+        for owner in (self.b, self.a, self.c):
+            owner.prefetch()
+
+
+@T.meta_class
+class Block:
+    """Its shared memory, and its place in its cluster, whose ranks run down the rows first."""
+
+    def __init__(self, job: Job, pool: Any, index: Expr, thread: Expr) -> None:
+        config = job.config
+        self.job, self.config, self.thread = job, config, thread
+        self.part = index % config.split
+        self._row_rank = index % config.cluster
+        self._column_rank = index // config.cluster % config.cluster_n
+        job.a.allocate(pool, config.stages)
+        job.b.allocate(pool, config.stages)
+        self.c = TileStore.allocate(pool, config.consumers, config.out_dtype, config.store_buffers)
+        if config.split > 1:
+            self.sum = ClusterSum(pool, *config.split_shape, self.part, thread)
+        sharing = config.cluster * config.cluster_n
+        self.pipeline = Pipeline(
+            pool, config.stages, thread, consumers=config.consumers, cluster=sharing
+        )
+
+    def order(self) -> TileOrder:
+        """Each role keeps its own; a variable that both use could only have a low register."""
+        first = T.cuda.mov_sreg(32, "ctaid.x") // self.config.blocks_per_cluster
+        return self.job.grid.order(first, self.job.clusters)
+
+    def corner(self, order: TileOrder) -> tuple[Expr, Expr]:
+        """The first row and column of this block's tile."""
+        config = self.config
+        return (
+            (order.row * config.cluster + self._row_rank) * config.tile_m,
+            (order.column * config.cluster_n + self._column_rank) * config.tile_n,
+        )
+
+    def load(self, stage: Expr, row: Expr, column: Expr, k: Expr, barrier: Expr) -> None:
+        """Start this block's part of a step's copies."""
+        height, width = self.config.cluster, self.config.cluster_n
+        same_column = (1 << height) - 1 << self._column_rank * height
+        same_row = sum(1 << rank * height for rank in range(width)) << self._row_rank
+        self.job.b.load(stage, column, k, barrier, self._row_rank, same_column)
+        self.job.a.load(stage, row, k, barrier, self._column_rank, same_row)

@@ -1,0 +1,188 @@
+"""C = A @ B.T on Hopper: persistent blocks, a TMA producer and wgmma consumers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tvm.script import tirx as T
+
+from tirx_prof.codegen.artifact import Artifact
+from tirx_prof.codegen.tvm_compat import Expr, PrimFunc
+from tirx_prof.kernels.gemm.config import Config
+from tirx_prof.kernels.gemm.job import Block, Job
+from tirx_prof.kernels.gemm.sums import Sums
+from tirx_prof.kernels.hopper import held, named_barrier, set_registers, wgmma_wait, when
+from tirx_prof.kernels.operands import ARCH
+from tirx_prof.probes.profiler import CudaProfiler
+from tirx_prof.profiling import build
+
+_LEAD_BARRIER, _FIRST_IDLE_BARRIER = 1, 2
+
+
+@T.meta_class
+class _Lead:
+    """The first of two consumers takes a tile's last steps before the second does.
+
+    Each one's epilogue then runs beside the other's products. Without work to hide in the
+    epilogue, only a block's last tile gains from that.
+    """
+
+    def __init__(self, block: Block, warp: Expr, is_last: Expr) -> None:
+        config, steps = block.config, block.job.k_steps
+        self._steps, self._warp = config.lead, warp
+        # In a short tile, the first could otherwise arrive twice before the second has once.
+        every = config.has_epilogue or not config.defers_stores
+        self._applies = T.Or(is_last, steps > config.stages) if every else is_last
+        first = T.max(steps - config.lead, 0)
+        self._step = held(T.Select(T.And(self._applies, warp >= 4), first, -1))
+
+    def hold(self, step: Expr) -> None:
+        if self._steps:
+            with when(step == self._step):
+                named_barrier("sync", _LEAD_BARRIER)
+
+    def hand_on(self) -> None:
+        if self._steps:
+            with when(T.And(self._applies, self._warp < 4)):
+                named_barrier("arrive", _LEAD_BARRIER)
+
+
+@T.inline
+def _produce(block: Block, prof: CudaProfiler) -> None:
+    job = T.meta_var(block.job)
+    order = block.order()
+    ring = block.pipeline.writer()
+    stride = block.config.tile_k
+    k = block.part * job.k_steps * stride
+    while order.valid():
+        row, column = block.corner(order)
+        size_bytes = job.a.size_bytes(row) + job.b.size_bytes(column)
+        for _ in T.serial(job.k_steps, unroll=False):
+            with prof.region("wait empty"):
+                ring.acquire()
+            with prof.region("load"):
+                block.load(ring.stage, row, column, k, ring.expect(size_bytes))
+            ring.advance()
+            k = k + stride
+        # The next tile goes back along K, and so starts on what is still in L2.
+        stride = -stride
+        k = k + stride
+        order.advance()
+    ring.finish()
+
+
+@T.inline
+def _consume(block: Block, warp: Expr, prof: CudaProfiler) -> None:
+    config = T.meta_var(block.config)
+    order = block.order()
+    ring = block.pipeline.reader()
+    sums = Sums(block, warp)
+    sums.anchor()
+    store = T.meta_var(sums.store)
+    steps = held(block.job.k_steps)
+    while order.valid():
+        with prof.region("tile", value=order.index):
+            row, column = block.corner(order)
+            order.advance()
+            lead = _Lead(block, warp, T.Not(order.valid()))
+            wanted = sums.wanted(row, column)
+            if config.promotes:
+                sums.clear()
+            for step in T.serial(steps, unroll=False):
+                lead.hold(step)
+                with prof.region("wait full"):
+                    ring.wait()
+                with prof.region("mma"):
+                    if config.promotes:
+                        sums.promote(ring)
+                    else:
+                        if config.consumers == 1 or wanted != 0:
+                            sums.multiply(ring.stage, accumulate=step > 0)
+                        else:  # no wgmma keeps the other warps up with the one that releases
+                            named_barrier("sync", _FIRST_IDLE_BARRIER + warp // 4, warpgroups=1)
+                        wgmma_wait(pending=1)
+                        if step > 0:
+                            ring.release(behind=1)
+                ring.advance()
+                # The last tile leaves piece by piece while the tensor cores work on this one.
+                if config.defers_stores:  # noqa: SIM102
+                    if store.pending():
+                        with prof.region("store"):
+                            store.step()
+            with prof.region("epilogue"):
+                lead.hand_on()
+                if config.defers_stores:
+                    store.flush()
+                fused = sums.fetch(row, column)
+                if not config.promotes:
+                    wgmma_wait()
+                    sums.pin()
+                    ring.release(behind=1)
+                sums.write(fused, row, column, has_next=order.valid())
+    with prof.region("store"):
+        store.finish()
+
+
+def _strides(transposed: bool) -> tuple[Expr, Expr]:
+    return (1, T.int32()) if transposed else (T.int32(), 1)
+
+
+def _registers(config: Config) -> tuple[int, int]:
+    """For the producer, and for each consumer."""
+    if config.consumers == 3:
+        return 32, 160
+    return (56, 224) if config.sum_registers <= 128 else (40, 232)
+
+
+def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> PrimFunc:
+    """The kernel, called as `(a, b, c, clusters)`, then FP8's two scales, then the bias if any.
+
+    `prepare` gives those.
+    """
+    config.check()
+    form, threads = config.form, 128 * (1 + config.consumers)
+
+    @T.prim_func
+    def gemm(a: T.handle, b: T.handle, c: T.handle, clusters: T.int32) -> None:
+        m, n, k = T.int32(), T.int32(), T.int32()
+        A = T.match_buffer(a, (m, k), config.dtype, strides=_strides(form.a_transposed), align=16)
+        B = T.match_buffer(b, (n, k), config.dtype, strides=_strides(form.b_transposed), align=16)
+        C = T.match_buffer(c, (m, n), config.out_dtype, strides=_strides(False), align=16)
+        job = Job(config, A, B, C, clusters)
+        prof = profiler()
+
+        T.device_entry()
+        T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
+        index = T.cta_id([job.clusters * config.blocks_per_cluster])
+        if config.blocks_per_cluster > 1:
+            T.cta_id_in_cluster([config.blocks_per_cluster])
+        warp = T.warp_id([threads // 32])
+        thread = T.thread_id([threads])
+        if thread == 32:
+            job.prefetch()
+        pool = T.SMEMPool()
+        block = Block(job, pool, index, thread)
+        pool.commit()
+        block.pipeline.publish()
+
+        if warp < 4:
+            if config.consumers > 1:
+                set_registers(_registers(config)[0])
+            prof.role("producer")
+            if thread == 0:
+                _produce(block, prof)
+            if config.split > 1:
+                block.sum.stand_by()
+        else:
+            if config.consumers > 1:
+                set_registers(_registers(config)[1])
+            prof.role("consumer")
+            _consume(block, warp - 4, prof)
+
+    return gemm
+
+
+@functools.cache
+def build_kernel(config: Config) -> Artifact:
+    """The build that `gemm` runs."""
+    return build(make_kernel(config), ARCH)

@@ -1,0 +1,74 @@
+"""One operand of a matrix product, on its way into a ring of shared tiles."""
+
+from typing import Any
+
+from tvm.script import tirx as T
+
+from tirx_prof.codegen.tvm_compat import Buffer, Expr
+from tirx_prof.kernels.hopper.shared import SLAB_BYTES, SharedTiles, element_bytes
+from tirx_prof.kernels.hopper.threads import when
+from tirx_prof.kernels.hopper.tma import TensorMap
+
+
+@T.meta_class
+class TileLoader:
+    """Loads `rows` x `depth` tiles of a matrix whose second axis is K.
+
+    Create it before `T.device_entry()`, and `allocate` its tiles after. A `transposed` matrix is
+    contiguous along its first axis, and so are its tiles. With `sharers`, that many blocks of a
+    cluster each load a part for all.
+
+    Rows beyond the matrix keep what they held, because TMA takes several times as long to fill a
+    row with zeros as to load it. They reach only results that lie outside the output.
+    """
+
+    def __init__(
+        self, matrix: Buffer, rows: int, depth: int, *, transposed: bool = False, sharers: int = 1
+    ) -> None:
+        self.transposed, self._sharers = transposed, sharers
+        self._dtype, self._extent = str(matrix.dtype), matrix.shape[0]
+        self._slab = slab = SLAB_BYTES // element_bytes(self._dtype)
+        self._shape = (depth, -(-rows // slab) * slab) if transposed else (rows, depth)
+        self._part = self._shape[0] // sharers
+        self._maps = [TensorMap(matrix, (self._part, slab), transposed=transposed)]
+        if not transposed:  # a second map, whose box is the matrix's last rows
+            self._maps.append(TensorMap(matrix, ((self._extent - 1) % self._part + 1, slab)))
+
+    def allocate(self, pool: Any, stages: int) -> None:
+        """Make `tiles`."""
+        self.tiles = SharedTiles(pool, stages, *self._shape, self._dtype)
+
+    def prefetch(self) -> None:
+        """Fetch the tensor maps."""
+        for tensor_map in self._maps:
+            tensor_map.prefetch()
+
+    def size_bytes(self, row: Expr) -> Expr:
+        """What arrives, from all sharers, for the tile that starts at this row."""
+        rows, columns = self._shape
+        inside = T.max(self._extent - row, 0)
+        if self.transposed:
+            return T.ceildiv(T.min(inside, columns), self._slab) * rows * SLAB_BYTES
+        return T.min(inside, rows) * (columns // self._slab * SLAB_BYTES)
+
+    def load(
+        self, stage: Expr, row: Expr, k: Expr, barrier: Expr, rank: Expr = 0, mask: Expr = None
+    ) -> None:
+        """Start the copies of the sharer with this `rank`; `mask` has a bit for each sharer."""
+        own, columns = rank * self._part, range(0, self._shape[1], self._slab)
+
+        def copy(source: TensorMap, column: int, at: tuple[Expr, Expr]) -> None:
+            target = self.tiles.pointer(stage, own, column)
+            source.load(target, at, barrier, multicast=self._sharers, mask=mask)
+
+        if self.transposed:
+            for column in columns:
+                with when(row + column < self._extent):
+                    copy(self._maps[0], column, (k + own, row + column))
+            return
+        left = self._extent - row - own
+        fits = (left >= self._part, T.And(left > 0, left < self._part))
+        for source, condition in zip(self._maps, fits, strict=True):
+            with when(condition):
+                for column in columns:
+                    copy(source, column, (row + own, k + column))

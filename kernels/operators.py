@@ -1,0 +1,79 @@
+"""What makes a torch function traceable, and a repeated call quick."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from tirx_prof.kernels.operands import OperandError
+
+NAMESPACE = "tirx_prof"
+_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_MOST_PLANS = 4096
+Kept = TypeVar("Kept")
+
+
+def define_operator(
+    schema: str, run: Callable[..., Any], describe: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Register `torch.ops.tirx_prof.NAME`; `describe` gives its results without computing them.
+
+    Autograd passes straight through, which costs no host time, so both must refuse gradients.
+    """
+    name = schema.partition("(")[0]
+    _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"{NAMESPACE}::{name}", describe, lib=_LIBRARY)
+    operator: Callable[..., Any] = getattr(getattr(torch.ops, NAMESPACE), name).default
+    return operator
+
+
+def is_traced(first: object, second: object) -> bool:
+    """Whether torch has to see a call on these as an operator. Other calls skip its dispatcher."""
+    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+        return True
+    if type(first) in _PLAIN and type(second) in _PLAIN:
+        return False
+    return isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)
+
+
+def written_to(out: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
+    """An operator's result, copied if the caller gave `out`."""
+    if out is None:
+        return result
+    if out.shape != result.shape or out.dtype != result.dtype:
+        raise OperandError("out must have the shape and the type of the result")
+    return out.copy_(result)
+
+
+def layout(tensor: Any) -> Hashable:
+    """All that a check can see of a tensor, except its address and its values."""
+    if tensor is None:
+        return None
+    if not isinstance(tensor, torch.Tensor):
+        return type(tensor)
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+
+
+class Plans(Generic[Kept]):
+    """What was worked out for the calls so far, by their layouts and options."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, Kept] = {}
+
+    def find(self, key: Hashable) -> Kept | None:
+        """None for a new kind of call, which then goes through all checks."""
+        try:
+            return self._kept.get(key)
+        except TypeError:  # an option such as a list
+            return None
+
+    def keep(self, key: Hashable, plan: Kept) -> Kept:
+        """Returns the plan."""
+        if len(self._kept) >= _MOST_PLANS:
+            self._kept.clear()
+        self._kept[key] = plan
+        return plan
