@@ -3,25 +3,54 @@
 import argparse
 import functools
 import sys
+from collections.abc import Callable
+
+import torch
 
 import tirx_prof as tp
+from tirx_prof.codegen.arch import require_gpu
 from tirx_prof.kernels import gemm, gemm_workload
+from tirx_prof.kernels.gemm_workload import Case
 from tirx_prof.kernels.operands import ARCH
 from tirx_prof.terminal import run_program
 from tirx_prof.timing import program
 
+_CONFIGS_TUNED = 24
 
-def ours(case: gemm_workload.Case) -> None:
+
+def ours(
+    case: Case, problem: gemm.Problem | None = None, config: gemm.Config | None = None
+) -> torch.Tensor:
     """The public torch function."""
-    gemm.gemm(case[0], case[1], out=case[2])
+    options = gemm_workload.options(problem, case) if problem else {}
+    return gemm.gemm(case[0], case[1], out=case[2], config=config, **options)
 
 
-def capture(problem: gemm.Problem) -> tp.Capture:
+def capture(problem: gemm.Problem, config: gemm.Config | None = None) -> tp.Capture:
     """A launch with probes. The first one loads the code, so the second is kept."""
-    config, arguments = gemm.prepare(*gemm_workload.make_case(problem))
+    case = gemm_workload.make_case(problem)
+    config, arguments = gemm_workload.prepare(problem, case, config)
     profiled = tp.profile(gemm.make_kernel(config), arch=ARCH)
     profiled(*arguments)
     return profiled(*arguments)
+
+
+def tuned_config(problem: gemm.Problem, say: Callable[[object], None]) -> gemm.Config:
+    """The autotuner's choice among those that the model ranks first."""
+    say(f"\ntuning {problem}")
+
+    def call(built: tp.Artifact, config: gemm.Config, case: Case) -> torch.Tensor:
+        built(*gemm_workload.prepare(problem, case, config)[1])
+        return case[2]
+
+    work = gemm_workload.workload(problem, {}, {})
+    space = gemm.candidates(problem, require_gpu().sm_count)[:_CONFIGS_TUNED]
+    tuned = tp.autotune(
+        gemm.make_kernel, space, work.input_factory, check=work.check, call=call, key=work.name
+    )
+    say(tuned)
+    config: gemm.Config = tuned.config
+    return config
 
 
 def main() -> int:
@@ -29,17 +58,28 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m bench.gemm", description=__doc__, allow_abbrev=False
     )
-    gemm_workload.add_arguments(parser)
+    gemm_workload.add_arguments(parser, forms=True)
+    parser.add_argument("--tune", action="store_true", help="let the autotuner choose the configs")
     program.add_arguments(parser)
     arguments = parser.parse_args()
     problems = gemm_workload.problems(arguments)
     run = program.Program(arguments, ARCH)
     sm_count = run.gpu.sm_count if run.gpu else gemm.H100_SM_COUNT
-    references = {"cublas": lambda: gemm_workload.cublas}
+    tuned = {p: tuned_config(p, run.say) for p in problems if arguments.tune}
     return run.run(
-        [functools.partial(gemm.build_kernel, gemm.choose_config(p, sm_count)) for p in problems],
-        [gemm_workload.workload(problem, {"tirx": ours}, references) for problem in problems],
-        functools.partial(capture, problems[0]),
+        [
+            functools.partial(gemm.build_kernel, tuned.get(p) or gemm.choose_config(p, sm_count))
+            for p in problems
+        ],
+        [
+            gemm_workload.workload(
+                p,
+                {"tirx": functools.partial(ours, problem=p, config=tuned.get(p))},
+                gemm_workload.references(p),
+            )
+            for p in problems
+        ],
+        functools.partial(capture, problems[0], tuned.get(problems[0])),
     )
 
 

@@ -21,7 +21,7 @@ from tirx_prof.timing.selection import bench_impls_mode
 from tirx_prof.timing.sweep import Workload
 
 MODES = ("trace", "summary")
-GROUPS = 1 + gemm.CONSUMERS
+GROUPS = 4  # the most warpgroups of any config
 Event = enum.Enum("Event", ["wait empty", "load", "tile", "wait full", "mma", "store", "epilogue"])
 
 
@@ -61,8 +61,8 @@ def with_tvm_profiler(
     """The GEMM with TVM's. That checks no bounds, so its buffer is sized for the worst case."""
     import tvm.tirx.bench  # noqa: F401  # needs Triton, and should say so outside the parser
 
-    lanes = clusters * config.cluster * GROUPS
-    steps = -(-config.tiles(problem) // clusters) * -(-problem.k // gemm.TILE_K)
+    lanes = clusters * config.blocks_per_cluster * GROUPS
+    steps = -(-config.tiles(problem) // clusters) * config.steps(problem)
     slots = 1 + lanes * (10 * steps + 2)
     records = torch.zeros(slots, dtype=torch.uint64, device="cuda")
     built = tp.build(gemm.make_kernel(config, lambda: TvmProfiler(slots, lanes)), ARCH)
@@ -96,9 +96,9 @@ def audit(kernel: tp.Profiled, problem: gemm.Problem) -> str:
     a, b, c = gemm_workload.make_case(problem)
     config, arguments = gemm.prepare(a, b, c)
     capture = kernel(*arguments)
-    steps = config.tiles(problem) * config.cluster * -(-problem.k // gemm.TILE_K)
+    steps = config.tiles(problem) * config.blocks_per_cluster * config.steps(problem)
     counts = [capture.summary().row(region).count for region in ("load", "mma")]
-    if capture.lost or counts != [steps, gemm.CONSUMERS * steps]:
+    if capture.lost or counts != [steps, config.consumers * steps]:
         raise tp.BenchError(
             f"{capture.lost} records were lost; {counts} of {steps} steps were seen"
         )

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tirx_prof.probes.intrinsics import timer_end, timer_finalize, timer_init, timer_start
     from tirx_prof.probes.profiler import CudaProfiler
     from tirx_prof.profiling import Profiled, build, profile
+    from tirx_prof.tuning import Tuned, autotune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,6 +51,8 @@ __all__ = [
     "SamplingSession",
     "ToolchainError",
     "TraceError",
+    "Tuned",
+    "autotune",
     "build",
     "count",
     "decode_tag",
@@ -72,6 +75,7 @@ _LAZY = {
     "probes.intrinsics": ("timer_init", "timer_start", "timer_end", "timer_finalize"),
     "probes.profiler": ("CudaProfiler",),
     "profiling": ("Profiled", "build", "profile"),
+    "tuning": ("Tuned", "autotune"),
 }
 
 

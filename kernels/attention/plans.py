@@ -39,7 +39,7 @@ class PrefillPlan:
 
 @dataclass(frozen=True)
 class DecodePlan:
-    """The same for decode. Its scratch holds partial outputs, their log-sum-exps, and the whole's."""
+    """The same for decode. Its scratch holds partial outputs, their log-sums, and the whole's."""
 
     config: Config
     numbers: tuple[Any, ...]

@@ -1,6 +1,6 @@
 """What a GEMM computes, and how a build divides it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.hopper import ACTIVATIONS, ClusterSum, persistent_blocks
@@ -15,6 +15,11 @@ _LARGEST_CLUSTER = 8
 _SHARED_BYTES = 227 * 1024
 _SPARE_BYTES = 3 * 1024  # for barriers, and for a trace's records
 _STAGING_BYTES = 8 * 1024  # one buffer of one consumer
+
+
+def _require(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise OperandError(f"{name} is one of {', '.join(map(str, choices))}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,9 @@ class Form:
         _require("out_dtype", self.out_dtype, tuple(operands.DTYPES))
 
 
+_PLAIN = Form()
+
+
 @dataclass(frozen=True)
 class Problem:
     """A is m x k and B is n x k. `pitches_bytes` are their larger strides, if they are views."""
@@ -46,7 +54,7 @@ class Problem:
     n: int
     k: int
     dtype: str = "bfloat16"
-    form: Form = field(default_factory=Form)
+    form: Form = _PLAIN
     pitches_bytes: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
@@ -96,7 +104,7 @@ class Config:
     slabs: int = 1  # a step takes this many times 128 bytes of K
     cluster_n: int = 1  # blocks, side by side, that load one tile of A together
     split: int = 1  # blocks that each sum a part of K for one tile
-    form: Form = field(default_factory=Form)
+    form: Form = _PLAIN
 
     @property
     def tile_k(self) -> int:
@@ -183,6 +191,10 @@ class Config:
         rows = -(-problem.m // (self.tile_m * self.cluster))
         return rows * -(-problem.n // (self.tile_n * self.cluster_n))
 
+    def steps(self, problem: Problem) -> int:
+        """A block's, for each tile."""
+        return -(-problem.k // (self.tile_k * self.split))
+
     def clusters(self, problem: Problem, sm_count: int) -> int:
         """How many to launch."""
         if self.split > 1:
@@ -233,8 +245,3 @@ class Config:
             ),
         }
         return next((rule for rule, holds in rules.items() if not holds), None)
-
-
-def _require(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise OperandError(f"{name} is one of {', '.join(map(str, choices))}, not {value!r}")

@@ -3,22 +3,45 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
 
 from tirx_prof.kernels.gemm.config import Config, Form, Problem
 
 H100_SM_COUNT = 132
-P = dict(clock=1980, power=0.45, energy=1.27, traffic=0.15, port=64, odd=4.1, dram=4400, lat=1500, issue=150, slab=0.02, start=2.6, store=30, dsmem=14, splitc=600, clus=0.2, tile=200, exposed=0.5, p=6, flight=0.02, three=0.02, cltraffic=1.0, promote=1.1)
+P = dict(
+    clock=1980,
+    power=0.45,
+    energy=1.27,
+    traffic=0.15,
+    port=64,
+    odd=4.1,
+    dram=4400,
+    lat=1500,
+    issue=150,
+    slab=0.02,
+    start=2.6,
+    store=30,
+    dsmem=14,
+    splitc=600,
+    clus=0.2,
+    tile=200,
+    exposed=0.5,
+    p=6,
+    flight=0.02,
+    three=0.02,
+    cltraffic=1.0,
+    promote=1.1,
+)
 
 
 def choose_config(problem: Problem, sm_count: int = H100_SM_COUNT) -> Config:
     """The candidate that `estimate_us` finds fastest."""
-    return min(candidates(problem), key=lambda config: estimate_us(config, problem, sm_count))
+    return candidates(problem, sm_count)[0]
 
 
-def candidates(problem: Problem) -> list[Config]:
-    """The configs that are worth considering; also a space for the autotuner."""
-    return list(_space(problem.dtype, problem.form))
+def candidates(problem: Problem, sm_count: int = H100_SM_COUNT) -> list[Config]:
+    """The configs that are worth considering, the most promising first; a space for `autotune`."""
+    space = _space(problem.dtype, problem.form)
+    return sorted(space, key=lambda config: estimate_us(config, problem, sm_count))
 
 
 @functools.cache
@@ -34,15 +57,17 @@ def _space(dtype: str, form: Form) -> list[Config]:
     found = []
     for tile_m, tile_n in tiles:
         clusters = [{}]
-        if tile_m >= 128 and tile_n >= 128 or (tile_m, tile_n) == (64, 128):
+        if (tile_m >= 128 and tile_n >= 128) or (tile_m, tile_n) == (64, 128):
             clusters.append({"cluster_n" if tile_m == 256 else "cluster": 2})
         if tile_m <= 128 and tile_n in (32, 64, 128):
             clusters += [{"split": split} for split in (2, 4, 8)]
         for cluster in clusters:
             rows = tile_m + tile_n
             slabs = 4 if rows <= 64 else 2 if rows <= 160 else 1
-            band = max(2048 // (max(tile_m,128) * cluster.get("cluster", 1)), 1)
-            config = Config(dtype, tile_n, tile_m=tile_m, slabs=slabs, band=band, form=form, **cluster)
+            band = max(2048 // (max(tile_m, 128) * cluster.get("cluster", 1)), 1)
+            config = Config(
+                dtype, tile_n, tile_m=tile_m, slabs=slabs, band=band, form=form, **cluster
+            )
             config = dataclasses.replace(config, stages=min(config.most_stages, 12))
             if config.store_buffers == 1 and config.stages > 4:
                 config = dataclasses.replace(config, stages=config.stages - 1)
@@ -72,4 +97,8 @@ def estimate_us(config: Config, problem: Problem, sm_count: int = H100_SM_COUNT)
     cycles = max(cycles, cycles ** (1 - P["power"]) * energy ** P["power"])
     busy = cycles / P["clock"]
     dram = problem.bytes / P["dram"] / 1e3
-    return P["start"] + (busy ** P["p"] + dram ** P["p"]) ** (1 / P["p"]) + P["clus"] * (c.blocks_per_cluster > 1)
+    return (
+        P["start"]
+        + (busy ** P["p"] + dram ** P["p"]) ** (1 / P["p"])
+        + P["clus"] * (c.blocks_per_cluster > 1)
+    )

@@ -44,7 +44,8 @@ class Inputs(NamedTuple):
         operands.require_tensors(**self.tensors | results)
         if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
             raise OperandError(
-                f"a @ b.T needs a as M x K and b as N x K; got {tuple(a.shape)} and {tuple(b.shape)}"
+                "a @ b.T needs a as M x K and b as N x K; "
+                f"got {tuple(a.shape)} and {tuple(b.shape)}"
             )
         m, n = a.shape[0], b.shape[0]
         if out is not None and out.shape != (m, n):
@@ -194,6 +195,6 @@ def _layout(name: str, matrix: torch.Tensor, shape: str) -> tuple[bool, int]:
             f"of 16 bytes apart; got {shape}"
         )
     raise OperandError(
-        f"{name} has strides {matrix.stride()}, but TMA needs one to be 1, and the other a multiple "
-        f"of {multiple} below 2^31 that keeps the rows apart; pass {name}.contiguous()"
+        f"{name} has strides {matrix.stride()}, but TMA needs one to be 1, and the other a "
+        f"multiple of {multiple} below 2^31 that keeps the rows apart; pass {name}.contiguous()"
     )

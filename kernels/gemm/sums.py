@@ -129,7 +129,7 @@ class Sums:
                     self.store.send(accumulator, at)
 
     def _start(self, into: Accumulator, index: int, stage: Expr, accumulate: Expr) -> None:
-        # Under a tile of fewer than 64 rows, wgmma reads what follows it, into rows that are unused.
+        # Under a tile of fewer than 64 rows, wgmma reads what follows it, into unused rows.
         form = self._config.form
         into.multiply(
             *(self._a, stage, self._b, stage),

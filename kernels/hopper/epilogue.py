@@ -27,8 +27,8 @@ class TileStore:
     """A warpgroup's way to global memory: registers, shared memory, TMA.
 
     `send` stores an accumulator at once. `take` instead rounds it into registers of its own, which
-    frees the accumulator, and each `step` then sends 64 columns. Warps store their own rows, so none
-    waits for another.
+    frees the accumulator, and each `step` then sends 64 columns. Warps store their own rows, so
+    none waits for another.
     """
 
     BOX = (WARP_ROWS, SLAB_COLUMNS)

@@ -97,4 +97,6 @@ class _PreparedOrder(TileOrder):
 
     def _column_of(self, within: Expr, height: Expr) -> Expr:
         grid = self._grid
-        return T.Select(height == grid.band, grid.height.into(within), grid.last_height.into(within))
+        return T.Select(
+            height == grid.band, grid.height.into(within), grid.last_height.into(within)
+        )

@@ -28,7 +28,9 @@ class TensorMap:
         strides = [as_integer(stride, "int64") for stride in buffer.strides][::order]
         if strides:
             # The stride of an axis with one element means nothing, but TMA checks it.
-            strides = [T.Select(n == 1, T.int64(16), s) for n, s in zip(shape, strides, strict=True)]
+            strides = [
+                T.Select(n == 1, T.int64(16), s) for n, s in zip(shape, strides, strict=True)
+            ]
         else:
             strides = [T.int64(1)]
             for extent in shape[:0:-1]:

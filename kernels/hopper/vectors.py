@@ -52,7 +52,9 @@ class ColumnValues:
         for column in (start + odd for start in range(0, accumulator.columns, 8) for odd in (0, 1)):
             own = T.Cast("float32", self._values[column // WARP_THREADS])
             holder = column % WARP_THREADS + self._lane % 4 * 2
-            T.buffer_store(value, T.tvm_warp_shuffle(T.uint32(WHOLE_WARP), own, holder, 32, 32), [0])
+            T.buffer_store(
+                value, T.tvm_warp_shuffle(T.uint32(WHOLE_WARP), own, holder, 32, 32), [0]
+            )
             for half in range(2):
                 index = column // 8 * 4 + 2 * half + column % 2
                 T.buffer_store(registers, combine(registers[index], value[0]), [index])

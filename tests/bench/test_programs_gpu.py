@@ -23,7 +23,9 @@ def test_the_main_job(tmp_path):
     assert sum(s.name == "mma" for s in read_slices(tmp_path / "gemm.pftrace")) == 128 * 2 * 32
 
 
-@pytest.mark.parametrize(("name", "trace"), [("managed", "row_sums"), ("explicit", "square")])
+@pytest.mark.parametrize(
+    ("name", "trace"), [("managed", "row_sums"), ("explicit", "square"), ("hopper_gemm",) * 2]
+)
 def test_the_examples_run(tmp_path, name, trace):
     done = python(ROOT / "examples" / f"{name}.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -39,7 +41,7 @@ def test_a_kernel_for_another_gpu_is_refused():
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-@pytest.mark.parametrize("subject", ["probes", "attention"])
+@pytest.mark.parametrize("subject", ["probes", "products", "attention"])
 def test_the_sanitizer_is_clean(tool, subject):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
     # cuda-bindings asks the driver for functions that it may not have.

@@ -13,7 +13,9 @@ from tirx_prof.kernels.gemm import (
     choose_config,
     gemm,
     make_kernel,
+    matmul,
 )
+from tirx_prof.kernels.hopper.activations import NORMAL_GATE
 
 
 def matrix(rows, columns, dtype=torch.bfloat16):
@@ -64,7 +66,11 @@ def test_the_config_follows_the_problem_and_the_card():
         (matrix(4, 8), matrix(8, 16), None, r"got \(4, 8\) and \(8, 16\)"),
         (matrix(4, 8), matrix(8, 8, torch.float16), None, "b is torch.float16"),
         (matrix(4, 8, torch.float32), matrix(8, 8, torch.float32), None, "a is torch.float32"),
-        (matrix(4, 8), matrix(8, 8).T, None, r"pass b.contiguous\(\)"),
+        (matrix(4, 8), matrix(8, 16)[:, ::2], None, r"pass b.contiguous\(\)"),
+        (matrix(1, 8).expand(4, 8), matrix(8, 8), None, r"a has strides \(0, 1\)"),
+        (matrix(4, 12)[:, :8], matrix(8, 8), None, "multiple of 8 below"),
+        ((wide := matrix(8, 24))[:, :16], matrix(8, 16), wide[:, 8:16], "out overlaps a"),
+        (wide[:, :16], matrix(8, 16), wide[:, 16:], "a is on cpu"),
         (matrix(1, 33)[0, 1:].view(4, 8), matrix(8, 8), None, "a is not aligned"),
         (matrix(4, 8), matrix(8, 8), matrix(8, 4), "out must be"),
         (same := matrix(8, 8), matrix(8, 8), same, "out overlaps a"),
@@ -75,3 +81,44 @@ def test_the_config_follows_the_problem_and_the_card():
 def test_other_input_gets_a_clear_error(a, b, out, message):
     with pytest.raises(tp.Error, match=message):
         gemm(a, b, out=out)
+
+
+FP8, ONE = matrix(16, 16, torch.float8_e4m3fn), torch.ones(())
+SCALED = {"a": FP8, "b": FP8, "scale_a": ONE, "scale_b": ONE}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"bias": matrix(1, 16)}, r"bias must be \(16,\)"),
+        ({"bias": torch.zeros(16)}, "bias is torch.float32"),
+        ({"bias": matrix(16, 2)[:, 0]}, r"pass bias.contiguous\(\)"),
+        ({"bias": 1.0}, "bias must be a torch tensor"),
+        ({"activation": "tanh"}, "activation is one of"),
+        ({"activation": ["relu"]}, "activation is one of"),
+        ({"scale_a": ONE}, "are for float8_e4m3fn"),
+        ({"out_dtype": torch.float32}, "are for float8_e4m3fn"),
+        ({"config": {"tile_n": 64}}, "config must be a Config"),
+        ({"a": FP8}, "but b is torch.bfloat16"),
+        (SCALED | {"scale_b": None}, "scale_b is one float32.*got None"),
+        (SCALED | {"scale_a": torch.ones(1, 16)}, "one for each of the 16 rows of a"),
+        (SCALED | {"b": FP8.T}, "contiguous along K, and b is not"),
+        (SCALED | {"a": FP8[:, :8].clone(), "b": FP8[:, :8]}, "K must be a multiple of 16"),
+        (SCALED | {"out_dtype": torch.float32}, "the result is bfloat16 or float16"),
+        (SCALED | {"bias": torch.zeros(16).half()}, "bias must be torch.bfloat16"),
+    ],
+)
+def test_bad_options_get_a_clear_error(changes, message):
+    with pytest.raises(tp.Error, match=message):
+        gemm(**{"a": matrix(16, 16), "b": matrix(16, 16)} | changes)
+
+
+def test_matmul_names_its_own_shapes():
+    with pytest.raises(tp.Error, match=r"b as K x N; got \(4, 8\) and \(16, 8\)"):
+        matmul(matrix(4, 8), matrix(16, 8))
+
+
+def test_the_fitted_gelu_is_within_its_bound():
+    x = torch.linspace(-40, 40, 400_001, dtype=torch.float64)
+    gate = sum(c * x ** (2 * i + 1) for i, c in enumerate(NORMAL_GATE)).tanh()
+    assert (x * (1 + gate) / 2 - torch.nn.functional.gelu(x)).abs().max() < 3.2e-6

@@ -27,6 +27,24 @@ def probes():
     tp.build(subjects.explicit_instants())(torch.zeros(8, dtype=torch.uint64, device="cuda"), 100)
 
 
+def products():
+    """Each way of the GEMM to load, sum and store, at the edges of dense operands."""
+    form = gemm.Form(bias="columns", activation="gelu")
+    kinds = {
+        gemm.Problem(200, 264, 584, form=form): lambda c: c.cluster == 2 and c.tile_n % 64,
+        gemm.Problem(9, 72, 2056): lambda c: c.split == 4 and c.tile_m == 16,
+        gemm.Problem(4100, 2056, 200): lambda c: c.cluster_n == 2,
+        gemm.Problem(200, 264, 200, form=gemm.Form(True, True)): lambda c: c.tile_m == 192,
+        gemm.Problem(
+            130, 272, 400, "float8_e4m3fn", gemm.Form(bias="columns", column_scales=True)
+        ): lambda c: c.tile_m == 256,
+    }
+    for problem, is_wanted in kinds.items():
+        config = next(filter(is_wanted, gemm.candidates(problem)))
+        _, arguments = gemm_workload.prepare(problem, gemm_workload.make_case(problem), config)
+        gemm.build_kernel(config)(*arguments)
+
+
 def attention():
     for head_dim in (64, 128):
         sizes = (2, 300, 4, 2, head_dim, "bfloat16")
@@ -36,6 +54,6 @@ def attention():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    {"probes": probes, "attention": attention}[sys.argv[1]]()
+    {"probes": probes, "products": products, "attention": attention}[sys.argv[1]]()
     torch.cuda.synchronize()
     print("all ran")

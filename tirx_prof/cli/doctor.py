@@ -9,6 +9,7 @@ from typing import Any
 from tirx_prof import text
 from tirx_prof.codegen import arch
 from tirx_prof.codegen.errors import DeviceError, Error
+from tirx_prof.device import require_torch_gpu
 from tirx_prof.errors import DataWarning
 
 _OLDEST_CUDA = 13
@@ -153,6 +154,5 @@ def _sampling() -> str:
 def _some_work() -> None:
     import torch
 
-    if not torch.cuda.is_available():
-        raise DeviceError("this torch was built without CUDA, or for a newer driver")
+    require_torch_gpu()
     torch.ones(1 << 22, device="cuda")

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
-from tirx_prof.codegen.arch import require_gpu
 from tirx_prof.codegen.errors import DeviceError
 from tirx_prof.cupti import library
 from tirx_prof.cupti.library import CuptiError, call
 from tirx_prof.cupti.structs import CallbackData, ResourceData, invoke
+from tirx_prof.device import require_torch_gpu
 
 DRIVER_DOMAIN, RESOURCE_DOMAIN = 1, 3
 UNSUPPORTED, DISABLED = 1, 2  # CUpti_Profiler_Support_Level
@@ -43,12 +43,9 @@ class HardwareSession:
         self._failure: BaseException | None = None
 
     def __enter__(self) -> Self:
-        import torch
         from cuda.bindings import driver
 
-        self._gpu = require_gpu(self._device)
-        if not torch.cuda.is_available():
-            raise DeviceError("this torch was built without CUDA, or for a newer driver")
+        self._gpu = require_torch_gpu(self._device)
         with _lock, contextlib.ExitStack() as cleanup:
             library.claim(self._WHAT, self._gpu.index)
             cleanup.callback(library.release, self._gpu.index)

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from tirx_prof.codegen.arch import require_gpu
-from tirx_prof.codegen.errors import DeviceError
 from tirx_prof.cupti.l2 import L2_MULTIPLE
 from tirx_prof.cupti.library import CuptiError, hardware_user
+from tirx_prof.device import require_torch_gpu
 from tirx_prof.errors import BenchError, DataWarning
 from tirx_prof.timing import monitor
 from tirx_prof.timing.check import Check
@@ -101,9 +100,7 @@ def bench(
         raise BenchError(f"{clash.pop()!r} is both in funcs and in references")
     if user := hardware_user():
         raise BenchError(f"{user} is running, which slows every kernel; time before or after it")
-    gpu = require_gpu()
-    if not torch.cuda.is_available():
-        raise DeviceError("this torch was built without CUDA, or for a newer driver")
+    gpu = require_torch_gpu()
 
     errors: dict[str, str] = {}
     notes: list[str] = []

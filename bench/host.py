@@ -1,0 +1,85 @@
+"""The host's time for a repeated call of each torch function and operator, against torch.mm."""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tirx_prof import text
+from tirx_prof.device import require_torch_gpu
+from tirx_prof.errors import BenchError
+from tirx_prof.kernels.attention import decode, prefill
+from tirx_prof.kernels.attention.workload import Decode, Prefill
+from tirx_prof.kernels.gemm import gemm, matmul
+from tirx_prof.terminal import run_program
+from tirx_prof.timing.statistics import paired_ratio, turn_order
+
+CALLS = 100  # too few to fill the queue of launches, so the host never waits for the GPU
+PLAIN, WITH_OUT = "torch.mm(a, b)", "torch.mm(a, b, out=c)"
+
+
+def make_calls() -> dict[str, Callable[[], Any]]:
+    """On small operands, by their source text."""
+    a, b, c = torch.randn(3, 256, 256, device="cuda", dtype=torch.bfloat16).unbind()
+    bias = b[0].clone()
+    q, k, v = Prefill(1, 128, 4, 4, 128, "bfloat16", 128, False).make_case()
+    cache, query = Decode(1, 128, 4, 4, 128, "bfloat16", 16).make_cache(), q[:, 0].clone()
+    operators, tensors = torch.ops.tirx_prof, tuple(cache.tensors.values())
+    return {
+        PLAIN: lambda: torch.mm(a, b),
+        WITH_OUT: lambda: torch.mm(a, b, out=c),
+        "gemm(a, b)": lambda: gemm(a, b),
+        "gemm(a, b, out=c)": lambda: gemm(a, b, out=c),
+        'gemm(a, b, bias=bias, activation="gelu")': lambda: gemm(
+            a, b, bias=bias, activation="gelu"
+        ),
+        "matmul(a, b)": lambda: matmul(a, b),
+        "prefill(q, k, v)": lambda: prefill(q, k, v),
+        "decode(q, cache)": lambda: decode(query, cache),
+        "torch.ops.tirx_prof.gemm": lambda: operators.gemm(a, b),
+        "torch.ops.tirx_prof.prefill": lambda: operators.prefill(q, k, v),
+        "torch.ops.tirx_prof.decode": lambda: operators.decode(query, *tensors),
+    }
+
+
+def host_us(call: Callable[[], Any]) -> float:
+    """The mean of a run of calls that begins on an idle GPU."""
+    call()
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return (time.perf_counter() - started) / CALLS * 1e6
+
+
+def main() -> int:
+    """Run the program."""
+    parser = argparse.ArgumentParser(prog="python -m bench.host", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=30)
+    rounds = parser.parse_args().rounds
+    if rounds < 1:
+        raise BenchError("--rounds must be at least 1")
+    gpu, calls = require_torch_gpu(), make_calls()
+    times_us: dict[str, list[float]] = {name: [] for name in calls}
+    for done in range(rounds):
+        for name in turn_order(list(calls), done):
+            times_us[name].append(host_us(calls[name]))
+    rows = [
+        [
+            name,
+            f"{statistics.median(own):.1f}",
+            f"{paired_ratio(times_us[WITH_OUT if 'out=' in name else PLAIN], own).value:.2f}x",
+        ]
+        for name, own in times_us.items()
+    ]
+    print(text.table(["call", "host us", "of torch.mm's"], rows))
+    print(f"{gpu.name}, torch {torch.__version__}; {rounds} interleaved rounds of {CALLS} calls")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_program(main))

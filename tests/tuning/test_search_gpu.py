@@ -1,0 +1,57 @@
+import time
+
+import pytest
+import torch
+
+import tirx_prof as tp
+from tests.tuning.subjects import CHECK, double, inputs
+from tirx_prof.tuning import load_tuning
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.alone,
+    pytest.mark.filterwarnings("ignore::tirx_prof.DataWarning"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIRX_PROF_CACHE", str(tmp_path))
+
+
+def test_it_outlives_every_fault_and_finds_the_fastest_that_is_right():
+    faults = {
+        "crashes": "crashed",
+        "hangs": "hung",
+        "wrong": "wrong",
+        "writes nothing": "wrong",
+        "spills": "spills",
+        "shared": "does not fit",
+        "raises": "failed",
+    }
+    right = [{"cycles": cycles} for cycles in (200_000, 100_000, 102_000)]
+    space = [*({"fault": fault} for fault in faults), *right]
+    tuned = tp.autotune(double, space, inputs, check=CHECK, timeout_s=4, jobs=10)
+    statuses = [trial.status for trial in tuned.results.trials.values()]
+    assert statuses == [*faults.values(), "timed", "timed", "timed"]
+    assert tuned.config == right[1]
+    assert list(tuned.results.final_us) == [repr(right[1]), repr(right[2])]
+    assert load_tuning(tuned.path).trials == tuned.results.trials
+    (a, b), _ = inputs()
+    tuned.kernel(a, b)
+    assert torch.equal(b, 2 * a)
+    print(tuned, tuned.path.read_text())
+
+
+def test_results_are_kept_until_the_code_changes(capsys):
+    def search(space, extra=0):
+        started = time.monotonic()
+        tuned = tp.autotune(lambda n: double(cycles=n + extra), space, inputs, check=CHECK)
+        print(f"{time.monotonic() - started:.1f} s")
+        lines = capsys.readouterr().err.splitlines()
+        return tuned.config, sum(line.startswith("[") for line in lines)
+
+    assert search([90_000, 60_000]) == (60_000, 2)
+    assert search([90_000, 60_000]) == (60_000, 0)
+    assert search([90_000]) == (90_000, 0)
+    assert search([90_000, 60_000], extra=1) == (60_000, 2)

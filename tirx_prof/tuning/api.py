@@ -1,0 +1,141 @@
+"""`autotune` and `screen`."""
+
+import numbers
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tirx_prof.codegen.arch import capability, default_arch
+from tirx_prof.codegen.artifact import Artifact
+from tirx_prof.device import require_torch_gpu
+from tirx_prof.errors import BenchError
+from tirx_prof.timing.check import Check
+from tirx_prof.timing.inputs import InputFactory, make_case
+from tirx_prof.timing.protocol import CACHES, LOADS, require_choice, require_number
+from tirx_prof.tuning import store
+from tirx_prof.tuning.results import Trial, Tuning
+from tirx_prof.tuning.search import Search, within
+from tirx_prof.tuning.services import Builder, Call, Runner, build_config
+from tirx_prof.tuning.space import Configs, Space
+
+_MOST_JOBS = 16  # by default; each takes up to 1 GB, and one GPU cannot keep up with more
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """The best config, its build, and all results. `path` is their file, if they could be kept."""
+
+    config: Any
+    kernel: Artifact
+    time_us: float
+    results: Tuning
+    path: Path | None
+
+    def __str__(self) -> str:
+        return str(self.results)
+
+
+def autotune(
+    make_kernel: Callable[..., Any],
+    space: Configs,
+    input_factory: InputFactory,
+    *,
+    check: Check | None,
+    call: Call = lambda built, _, case: built(*case),
+    key: str = "",
+    again: bool = False,
+    load: str = "burst",
+    cache: str = "cold",
+    allow_spills: bool = False,
+    jobs: int | None = None,
+    timeout_s: float = 30,
+    build_timeout_s: float = 600,
+    progress: bool = True,
+) -> Tuned:
+    """Find the fastest config that is right; docs/tuning.md has it all.
+
+    `make_kernel` makes a config's PrimFunc or module, and `call(built, config, case)` launches it.
+    `input_factory`, `check`, `load` and `cache` are those of `bench`.
+    """
+    require_choice("load", load, LOADS)
+    require_choice("cache", cache, CACHES)
+    _require_seconds(timeout_s=timeout_s, build_timeout_s=build_timeout_s)
+    _require_callable(make_kernel=make_kernel, input_factory=input_factory, call=call)
+    if check is not None and not isinstance(check, Check):
+        raise BenchError(f"check is a Check, or None to time without one; got {check!r}")
+    configs, jobs, gpu = Space(space), _jobs(jobs), require_torch_gpu()
+    checked = f"outputs checked to {check.tolerance:g}" if check else "outputs not checked"
+    found = Tuning(
+        card=f"{gpu.name}, {gpu.sm_count} SMs",
+        kernel=store.name_of(make_kernel),
+        problem=f"{store.describe_case(make_case(input_factory)[0])} {key}".strip(),
+        method=f"{load} load, {cache} L2, {checked}{', spills allowed' * allow_spills}",
+    )
+    checks = (check.expected, check.outputs) if check else ()
+    path = store.path_for(found, (make_kernel, input_factory, call, *checks))
+    builds: dict[str, tuple[Artifact, str]] = {}
+
+    def built(trial: Trial) -> tuple[Artifact, str]:
+        if trial.config not in builds:
+            builds[trial.config] = build_config(
+                make_kernel, configs.configs[trial.config], gpu.arch
+            )
+        return builds[trial.config]
+
+    if not again and (kept := store.recall(path)):
+        # The files' text does not cover what they import, or a closure's values; the code does.
+        best = within(kept, configs).ranked()[:1]
+        found = kept if best and built(best[0])[1] == best[0].code else found
+    runner = Runner(gpu.index, input_factory, call, check, {"load": load, "cache": cache})
+    builder = Builder(make_kernel, gpu.arch, allow_spills)
+    with Search(configs, builder, jobs, build_timeout_s, progress) as search:
+        search.time_with(runner, timeout_s, found, path)
+        search.run([name for name in configs.configs if name not in found.trials])
+        search.decide()
+    own = within(found, configs)
+    if not own.ranked():
+        raise BenchError(f"no config could be timed:\n{own}")
+    best_trial = own.ranked()[0]
+    time_us = own.final_us.get(best_trial.config, best_trial.time_us) or 0.0
+    return Tuned(
+        configs.configs[best_trial.config], built(best_trial)[0], time_us, own, search.path
+    )
+
+
+def screen(
+    make_kernel: Callable[..., Any],
+    space: Configs,
+    arch: str | None = None,
+    *,
+    jobs: int | None = None,
+    build_timeout_s: float = 600,
+    progress: bool = True,
+) -> list[Trial]:
+    """Only build and prune, which needs no GPU; returns a trial for each config, in order."""
+    _require_seconds(build_timeout_s=build_timeout_s)
+    _require_callable(make_kernel=make_kernel)
+    configs, arch = Space(space), default_arch() if arch is None else arch
+    capability(arch)
+    builder = Builder(make_kernel, arch, allow_spills=False)
+    with Search(configs, builder, _jobs(jobs), build_timeout_s, progress) as search:
+        search.run(list(configs.configs))
+    return [search.found.trials[name] for name in configs.configs]
+
+
+def _jobs(jobs: int | None) -> int:
+    require_number("jobs", jobs, 1, numbers.Integral)
+    return jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS)
+
+
+def _require_seconds(**limits_s: Any) -> None:
+    for name, limit_s in limits_s.items():
+        if not isinstance(limit_s, numbers.Real) or not limit_s > 0:  # type: ignore[operator]
+            raise BenchError(f"{name} must be a positive number, not {limit_s!r}")
+
+
+def _require_callable(**functions: Any) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            raise BenchError(f"{name} must be a function, not {type(function).__name__}")

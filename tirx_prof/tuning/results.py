@@ -1,0 +1,132 @@
+"""What a search found, as a table and as a versioned file."""
+
+import collections
+import dataclasses
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tirx_prof import text
+from tirx_prof.codegen.files import StrPath, write_text
+from tirx_prof.errors import BenchError
+
+FORMAT, VERSION = "tirx-prof tuning", 1
+BUILT, TIMED, WRONG, CRASHED, HUNG = "built", "timed", "wrong", "crashed", "hung"
+SPILLS, TOO_LARGE, FAILED = "spills", "does not fit", "failed"
+STATUSES = (TIMED, BUILT, SPILLS, TOO_LARGE, FAILED, WRONG, CRASHED, HUNG)
+_MOST_FILE_BYTES = 1 << 28
+_ROWS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One config's fate. `config` is its `repr`, and `code` a digest of what it compiled to."""
+
+    config: str
+    label: str
+    status: str
+    detail: str = ""
+    time_us: float | None = None
+    registers: int | None = None
+    shared_bytes: int | None = None
+    code: str | None = None
+
+    def outcome(self) -> str:
+        """Its time, or why it has none."""
+        if self.time_us is not None:
+            return f"{self.time_us:.2f} us"
+        return f"{self.status}: {self.detail}" if self.detail else self.status
+
+
+@dataclass
+class Tuning:
+    """The trials by config. `final_us` has the times of the fastest few, taken side by side."""
+
+    card: str
+    kernel: str
+    problem: str
+    method: str
+    trials: dict[str, Trial] = field(default_factory=dict)
+    final_us: dict[str, float] = field(default_factory=dict)
+
+    def ranked(self) -> list[Trial]:
+        """Those that were timed, the best first."""
+        timed = (trial for trial in self.trials.values() if trial.status == TIMED)
+        return sorted(timed, key=lambda t: (self.final_us.get(t.config, math.inf), t.time_us))
+
+    def counts(self) -> str:
+        """How many configs met each fate."""
+        counts = collections.Counter(trial.status for trial in self.trials.values())
+        return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
+
+    def save(self, path: StrPath) -> None:
+        """Write the JSON, atomically."""
+        trials = [vars(trial) for trial in self.trials.values()]
+        content = {"format": FORMAT, "version": VERSION, **vars(self), "trials": trials}
+        write_text(path, json.dumps(content) + "\n")
+
+    def __str__(self) -> str:
+        ranked = self.ranked()
+        rows = [
+            [
+                trial.label,
+                f"{self.final_us[trial.config]:.2f}" if trial.config in self.final_us else "-",
+                f"{trial.time_us:.2f}",
+                str(trial.registers),
+                str(trial.shared_bytes),
+            ]
+            for trial in ranked[:_ROWS_SHOWN]
+        ]
+        header = ["config", "us side by side", "us alone", "registers", "shared bytes"]
+        notes = [
+            *([f"and {len(ranked) - len(rows)} slower ones"] if len(ranked) > len(rows) else []),
+            *(f"{t.label}: {t.outcome()}" for t in self.trials.values() if t.status != TIMED),
+            f"{self.kernel} on {self.card}: {self.counts()}; {self.method}",
+        ]
+        return "\n".join([*[text.table(header, rows)] * bool(rows), *map(text.printable, notes)])
+
+
+def load_tuning(path: StrPath) -> Tuning:
+    """Read the file of a search, or refuse it by name."""
+    try:
+        if Path(path).stat().st_size > _MOST_FILE_BYTES:
+            raise BenchError(f"{path} is larger than any search's results")
+        content = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise BenchError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise BenchError(f"{path} is cut short, or is not JSON: {error}") from None
+    if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
+        raise BenchError(f"{path} does not hold the results of a tirx-prof search")
+    if (version := content.pop("version", None)) not in range(1, VERSION + 1):
+        raise BenchError(
+            f"{path} is in tuning format {version!r}, and this release reads formats up to "
+            f"{VERSION}; upgrade tirx-prof"
+        )
+    try:
+        trials = [_checked(Trial(**trial)) for trial in content.pop("trials")]
+        tuning = Tuning(**content, trials={trial.config: trial for trial in trials})
+        if not all(map(_is_time, tuning.final_us.values())):
+            raise ValueError("a final time is not a positive number")
+        str(tuning)  # reads every field that is ever shown
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise BenchError(f"{path} is damaged: {type(error).__name__} {error}") from None
+    return tuning
+
+
+def failure(trial: Trial, status: str, detail: str) -> Trial:
+    """The trial, ended that way."""
+    return dataclasses.replace(trial, status=status, detail=detail, time_us=None)
+
+
+def _checked(trial: Trial) -> Trial:
+    fits = _is_time(trial.time_us) if trial.status == TIMED else trial.time_us is None
+    if trial.status not in STATUSES or not fits:
+        raise ValueError(f"{trial.config} is {trial.status!r} with a time of {trial.time_us!r}")
+    return trial
+
+
+def _is_time(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf

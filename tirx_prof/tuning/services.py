@@ -1,0 +1,136 @@
+"""What the workers of a search do: several build, and one has the GPU."""
+
+import dataclasses
+import hashlib
+import pickle
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import tvm_ffi
+
+from tirx_prof.codegen import tvm_compat
+from tirx_prof.codegen.arch import limits
+from tirx_prof.codegen.artifact import Artifact
+from tirx_prof.codegen.errors import CompileError
+from tirx_prof.codegen.resources import KernelResources
+from tirx_prof.errors import BenchError, DataWarning
+from tirx_prof.profiling import build
+from tirx_prof.timing.check import Check
+from tirx_prof.timing.inputs import InputFactory, make_case
+from tirx_prof.timing.runner import bench
+from tirx_prof.tuning.results import BUILT, FAILED, SPILLS, TOO_LARGE, WRONG, Trial, failure
+from tirx_prof.tuning.space import kernel_for
+from tirx_prof.tuning.workers import describe
+
+Call = Callable[[Artifact, Any, Any], Any]
+_MOST_THREADS = 1024
+
+
+def build_config(make_kernel: Callable[..., Any], config: Any, arch: str) -> tuple[Artifact, str]:
+    """The build, and a digest of its device and host code."""
+    kernel = kernel_for(make_kernel, config)
+    built = build(kernel, arch)
+    launches = repr([(k.threads, k.shared_bytes) for k in built.resources.values()])
+    return built, hashlib.sha256((built.ptx + launches).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Compiles, and prunes."""
+
+    make_kernel: Callable[..., Any]
+    arch: str
+    allow_spills: bool
+
+    def start(self) -> None:
+        """Nothing is left to prepare."""
+
+    def build(self, trial: Trial, config: Any, target: Path | None) -> Trial:
+        """A build that may run is written to `target`."""
+        try:
+            built, code = build_config(self.make_kernel, config, self.arch)
+        except Exception as error:  # the author's own, for a config that makes no sense
+            too_large = isinstance(error, CompileError) and "too much shared" in str(error)
+            return failure(trial, TOO_LARGE if too_large else FAILED, describe(error))
+        kernels = list(built.resources.values())
+        trial = dataclasses.replace(
+            trial,
+            status=BUILT,
+            registers=max(kernel.registers for kernel in kernels),
+            shared_bytes=max(kernel.shared_bytes for kernel in kernels),
+            code=code,
+        )
+        for kernel in kernels:
+            if why := _misfit(kernel):
+                return failure(trial, TOO_LARGE, why)
+            if kernel.spill_store_bytes and not self.allow_spills:
+                return failure(trial, SPILLS, f"{kernel.spill_store_bytes} bytes a thread")
+        if target is not None:
+            built.executable.export_library(str(target))
+            rest = dataclasses.replace(built, executable=None, _tag=None)
+            target.with_suffix(".rest").write_bytes(pickle.dumps(rest))
+        return trial
+
+
+def _misfit(kernel: KernelResources) -> str | None:
+    sm = limits(kernel.arch)
+    if sm and kernel.shared_bytes > (most := sm.shared_bytes_per_block(1)):
+        return f"{kernel.shared_bytes} bytes of shared memory, of {most}"
+    if kernel.threads and (kernel.threads > _MOST_THREADS or kernel.blocks_per_sm == 0):
+        return f"{kernel.threads} threads of {kernel.registers} registers"
+    return None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The times by config, or else the status and the reason."""
+
+    times_us: dict[str, float]
+    status: str = ""
+    detail: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Checks and times."""
+
+    gpu_index: int
+    input_factory: InputFactory
+    call: Call
+    check: Check | None
+    options: Mapping[str, Any]
+
+    def start(self) -> None:
+        """Do what is slow only once, and fails for all configs if for any."""
+        warnings.simplefilter("ignore", DataWarning)  # results hold them
+        tvm_compat.load_cuda_runtime()
+        torch.cuda.set_device(self.gpu_index)
+        case, _ = make_case(self.input_factory)
+        if self.check:
+            self.check.expected(case)
+        bench(lambda: torch.ones(1, device="cuda"), repeat=1, impls="all", **self.options)
+
+    def time(self, builds: Mapping[str, tuple[Any, Path]], rounds: int | None) -> Timing:
+        """Side by side, if there are several."""
+        funcs = {name: self._bound(*build) for name, build in builds.items()}
+        options = {"check": self.check, "rounds": rounds, "impls": "all", **self.options}
+        try:
+            result = bench(funcs, self.input_factory, **options)
+        except Exception as error:
+            torch.cuda.synchronize()  # raises if a kernel has crashed
+            why = describe(error).removeprefix(f"{next(iter(builds))} ")
+            is_wrong = isinstance(error, BenchError) and why.startswith(
+                ("is wrong", "gives shapes")
+            )
+            return Timing({}, WRONG if is_wrong else FAILED, why)
+        return Timing(result["impls"], warnings=tuple(result["warnings"]))
+
+    def _bound(self, config: Any, library: Path) -> Callable[[Any], Any]:
+        rest = pickle.loads(library.with_suffix(".rest").read_bytes())
+        built = dataclasses.replace(rest, executable=tvm_ffi.load_module(str(library)))
+        return lambda case: self.call(built, config, case)

@@ -1,0 +1,86 @@
+"""Where the results of a search are kept: one file for each card, source and problem."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.metadata
+import inspect
+import linecache
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tirx_prof.codegen import cache
+from tirx_prof.codegen.errors import Error
+from tirx_prof.codegen.toolchain import find_toolchain
+from tirx_prof.errors import DataWarning
+from tirx_prof.tuning.results import VERSION, Tuning, load_tuning
+
+
+def path_for(blank: Tuning, functions: Iterable[Any]) -> Path:
+    """Another compiler, or any change to a file that defines one of `functions`, gives another."""
+    tools = [find_toolchain().version, VERSION]
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        tools.append(importlib.metadata.version("apache-tvm"))
+    key = cache.cache_key(vars(blank), tools, [_source(function) for function in functions])
+    name = re.sub(r"\W+", "-", blank.kernel, flags=re.ASCII).strip("-")[:60]
+    return cache.cache_folder() / "tuning" / f"{name}-{key}.json"
+
+
+def recall(path: Path) -> Tuning | None:
+    """What an earlier search left there."""
+    try:
+        return load_tuning(path) if path.exists() else None
+    except Error as error:
+        warnings.warn(f"{error}; searching anew", DataWarning, stacklevel=3)
+        return None
+
+
+def keep(tuning: Tuning, path: Path) -> bool:
+    """A cache that cannot be written costs time, so it only warns."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tuning.save(path)
+    except (OSError, Error) as error:
+        advice = f"set {cache.CACHE_VARIABLE} to a writable folder"
+        warnings.warn(f"results are not kept ({error}); {advice}", DataWarning, stacklevel=4)
+        return False
+    return True
+
+
+def name_of(function: Any) -> str:
+    """With the arguments of a partial."""
+    if isinstance(function, functools.partial):
+        return f"{name_of(function.func)}{describe_case([function.args, function.keywords])}"
+    return str(getattr(function, "__qualname__", type(function).__name__))
+
+
+def describe_case(value: Any) -> str:
+    """Its tensors' types, shapes and strides, and its numbers."""
+    if hasattr(value, "data_ptr"):
+        strides = f"/{list(value.stride())}" if hasattr(value, "stride") else ""
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{strides}"
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(describe_case, value))})"
+    if isinstance(value, Mapping):
+        return f"({', '.join(f'{key}={describe_case(item)}' for key, item in value.items())})"
+    if callable(value):
+        return name_of(value)
+    if dataclasses.is_dataclass(value):
+        return describe_case({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
+    if " at 0x" in repr(value) or type(value).__name__ == "SimpleNamespace":
+        return describe_case(getattr(value, "__dict__", {}))
+    return repr(value)
+
+
+def _source(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    try:
+        name = inspect.getfile(inspect.unwrap(function))
+    except TypeError:  # None, a built-in function, or an object that can be called
+        return name_of(function)
+    linecache.checkcache(name)
+    return "".join(linecache.getlines(name))

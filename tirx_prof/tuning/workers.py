@@ -1,0 +1,193 @@
+"""Processes that may crash or hang without harm to the one that gives them work."""
+
+import contextlib
+import io
+import json
+import linecache
+import marshal
+import math
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing import connection
+from typing import Any
+
+import cloudpickle
+
+from tirx_prof.errors import BenchError
+
+_START_S = 600.0
+_PROGRAM = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    f"from {__name__} import serve; serve(int(sys.argv[2]), int(sys.argv[3]))"
+)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names of code, by which TVMScript finds a kernel's source."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def pack(value: Any, what: str) -> bytes:
+    """For a worker; lambdas and what a script or a notebook defines travel too."""
+    packed = io.BytesIO()
+    try:
+        _Pickler(packed).dump(value)
+    except Exception as error:  # each type refuses in its own way
+        raise BenchError(f"{what} cannot be sent to another process: {error}") from None
+    return packed.getvalue()
+
+
+@dataclass(frozen=True)
+class Lost:
+    """Stands for the answer of a worker that died, or was killed for taking too long."""
+
+    hung: bool
+    why: str
+
+
+class Worker:
+    """Calls a packed object's methods in a process that starts when needed, and again once lost.
+
+    The object's `start` runs first, outside any time limit; if it fails, that is an error.
+    """
+
+    def __init__(self, service: bytes) -> None:
+        self._service = service
+        self._process: subprocess.Popen[bytes] | None = None
+        self._started = False
+        self.task: Any = None
+
+    def give(self, task: Any, limit_s: float, method: str, *arguments: Any) -> None:
+        """Begin a call. `task` is only remembered."""
+        self.task, self._limit_s = task, limit_s
+        self._request = pack((method, arguments), "a config")
+        self.start()
+        if self._started:
+            self._send(self._request, limit_s)
+
+    def answer(self) -> tuple[Any, Any] | None:
+        """The task and its result or `Lost`, once there is one."""
+        try:
+            if self._pipe.poll():
+                result = pickle.loads(self._pipe.recv_bytes())
+            elif time.monotonic() < self._deadline:
+                return None
+            else:
+                limit_s = self._limit_s if self._started else _START_S
+                result = Lost(True, f"no answer in {limit_s:g} s")
+        except (EOFError, OSError):
+            result = Lost(False, self._cause_of_death())
+        if isinstance(result, Lost):
+            self.stop()
+        if not self._started:
+            if result is not None:
+                raise BenchError(f"the search cannot start: {result.why}")
+            self._started = True
+            self._send(self._request, self._limit_s)
+            return None
+        task, self.task = self.task, None
+        return task, result
+
+    def stop(self) -> None:
+        """End the process with all that it started, and so any kernel that it runs."""
+        if self._process is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._process = None
+            self._pipe.close()
+            self._log.close()
+
+    def start(self) -> None:
+        """Let the process load, ahead of its first task."""
+        if self._process is not None:
+            return
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._log, self._started = tempfile.TemporaryFile(), False  # noqa: SIM115
+        path = json.dumps([str(folder) for folder in sys.path])
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, path, str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        cells = {
+            name: entry
+            for name, entry in list(linecache.cache.items())
+            if len(entry) == 4 and entry[1] is None  # source that is in no file
+        }
+        self._send(pickle.dumps((cells, self._service)), _START_S)
+
+    def _send(self, message: bytes, limit_s: float) -> None:
+        with contextlib.suppress(OSError):  # `answer` finds it dead
+            self._pipe.send_bytes(message)
+        self._deadline = time.monotonic() + limit_s
+
+    def _cause_of_death(self) -> str:
+        code = None
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            code = self._process and self._process.wait(5)
+        if code and code < 0:
+            return f"its process ended ({signal.strsignal(-code)})"
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 300, 0))
+        last = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        return "; ".join([f"its process ended (exit code {code})", *last])
+
+
+def answers(workers: Sequence[Worker]) -> list[tuple[Worker, Any, Any]]:
+    """Wait for at least one of the workers that have a task."""
+    busy = [worker for worker in workers if worker.task is not None]
+    while True:
+        left_s = min((worker._deadline for worker in busy), default=math.inf) - time.monotonic()
+        connection.wait([worker._pipe for worker in busy], min(max(left_s, 0), 60))
+        if found := [(worker, *answer) for worker in busy if (answer := worker.answer())]:
+            return found
+
+
+def serve(descriptor: int, parent: int) -> None:
+    """The worker's side. After an exception it is `Lost`, as CUDA may be beyond repair."""
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    pipe = connection.Connection(descriptor)
+    try:
+        cells, packed = pickle.loads(pipe.recv_bytes())
+        linecache.cache.update(cells)
+        service = pickle.loads(packed)
+        service.start()
+        pipe.send(None)
+        while True:
+            method, arguments = pickle.loads(pipe.recv_bytes())
+            pipe.send(getattr(service, method)(*arguments))
+    except Exception as error:
+        pipe.send(Lost(False, describe(error)))
+
+
+def describe(error: BaseException) -> str:
+    """In a line."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    shown = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])[:300]
+    own = type(error).__module__.startswith("tirx_prof")
+    return shown if own else f"{type(error).__name__}: {shown}"
+
+
+def _end_with(parent: int) -> None:
+    """A worker that waits for a hung kernel would not notice its pipe closing."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
