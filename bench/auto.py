@@ -50,7 +50,7 @@ def subject(kind: str) -> Subject:
         return Subject(
             f"gemm {product}",
             functools.partial(gemm.make_kernel, config, unmarked),
-            lambda: gemm.prepare(*gemm_workload.make_case(product), config)[1],
+            lambda: gemm_workload.prepare(product, gemm_workload.make_case(product), config)[1],
             output=2,
         )
     problem = Prefill(4, 4096, 16, 16, 128, "bfloat16", 4096, kind == "causal")

@@ -57,7 +57,7 @@ class Delay:
 def slowed() -> Callable[[Case], None]:
     """The same kernel, which first idles for 2% of its time."""
     time_us = bench({"plain": plain}, INPUTS, impls="all")["impls"]["plain"]
-    config, (*_, clusters) = gemm.prepare(*gemm_workload.make_case(PROBLEM))
+    config, (*_, clusters) = gemm_workload.prepare(PROBLEM, gemm_workload.make_case(PROBLEM))
     built = tp.build(gemm.make_kernel(config, lambda: Delay(round(PLANTED * time_us * 1e3))))
     return lambda case: built(*case, clusters)
 

@@ -140,13 +140,13 @@ def references(problem: Problem) -> References:
     activate = TORCH_ACTIVATIONS[form.activation]
 
     def scaled_mm(case: Case) -> torch.Tensor:
-        a, b, c, scale_a, scale_b, *bias = case
+        a, b, c, scale_a, scale_b = case[:5]
         return torch._scaled_mm(
             a,
             b.T,
             scale_a,
             scale_b,
-            *bias,
+            case[5] if form.bias else None,
             out_dtype=c.dtype,
             use_fast_accum=form.fast_accum,
             out=c,

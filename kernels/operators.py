@@ -1,7 +1,8 @@
 """What makes a torch function traceable, and a repeated call quick."""
 
+import contextlib
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
@@ -49,31 +50,17 @@ def written_to(out: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor:
     return out.copy_(result)
 
 
-def layout(tensor: Any) -> Hashable:
-    """All that a check can see of a tensor, except its address and its values."""
-    if tensor is None:
-        return None
-    if not isinstance(tensor, torch.Tensor):
-        return type(tensor)
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+def layout(tensor: torch.Tensor) -> Hashable:
+    """What a plan depends on."""
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-class Plans(Generic[Kept]):
+class Plans(dict[Hashable, Kept]):
     """What was worked out for the calls so far, by their layouts and options."""
 
-    def __init__(self) -> None:
-        self._kept: dict[Hashable, Kept] = {}
-
-    def find(self, key: Hashable) -> Kept | None:
-        """None for a new kind of call, which then goes through all checks."""
-        try:
-            return self._kept.get(key)
-        except TypeError:  # an option such as a list
-            return None
-
-    def keep(self, key: Hashable, plan: Kept) -> Kept:
-        """Returns the plan."""
-        if len(self._kept) >= _MOST_PLANS:
-            self._kept.clear()
-        self._kept[key] = plan
-        return plan
+    def keep(self, key: Hashable, plan: Kept) -> None:
+        """Unless an option cannot be a key."""
+        if len(self) >= _MOST_PLANS:
+            self.clear()
+        with contextlib.suppress(TypeError):
+            self[key] = plan

@@ -24,7 +24,7 @@ from tirx_prof.cupti.counters import count
 from tirx_prof.cupti.library import CuptiError
 from tirx_prof.cupti.metrics import Metrics, check_metrics
 from tirx_prof.cupti.presets import DEFAULT_PRESET
-from tirx_prof.cupti.sampling import sample
+from tirx_prof.cupti.sampling import period_for, sample
 from tirx_prof.errors import MarkerError
 from tirx_prof.probes.authors_regions import describe_regions
 from tirx_prof.probes.automatic import add_markers
@@ -345,7 +345,10 @@ def add_readings(
     if metrics is not None:
         wanted["counters"] = functools.partial(count, run, metrics, device=device)
     if stalls:
-        wanted["samples"] = functools.partial(sample, run, device=device)
+        lanes = trace.lanes
+        span_ns = int(lanes.end_ns.max() - lanes.start_ns.min()) if len(lanes.end_ns) else 0
+        period = period_for(span_ns * require_gpu(device).clock_khz / 1e6)
+        wanted["samples"] = functools.partial(sample, run, period_cycles=period, device=device)
     for field, read in wanted.items():
         try:
             trace = dataclasses.replace(trace, **{field: read()})

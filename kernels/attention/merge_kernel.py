@@ -5,6 +5,7 @@ import math
 from tvm.script import tirx as T
 
 from tirx_prof.codegen.tvm_compat import Buffer, Expr, PrimFunc
+from tirx_prof.kernels.attention.addresses import buffer_at
 from tirx_prof.kernels.attention.token_line import TokenLine, partial_slot
 
 MERGE_WARPS = 16
@@ -13,12 +14,6 @@ MERGE_WARPS = 16
 def merge_team(workers: int, requests: int) -> int:
     """How many warps merge each head: a power of two that leaves each about four parts."""
     return min(1 << (workers // requests // 4).bit_length(), MERGE_WARPS)
-
-
-def buffer_at(address: Expr, shape: tuple[Expr, ...], dtype: str = "float32") -> Buffer:
-    """Before `T.device_entry()`. An address takes the host less time than a view of a tensor."""
-    pointer = T.handle(dtype, "global").ty
-    return T.decl_buffer(shape, dtype, data=T.Bind(T.reinterpret(pointer, address)), align=4)
 
 
 @T.meta_class

@@ -5,7 +5,7 @@ import torch
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.operands import TMA_ALIGNMENT_BYTES, OperandError
 
-_MOST_TOKENS = 1 << 30
+MOST_TOKENS = 1 << 30
 
 
 class PagedCache:
@@ -90,8 +90,8 @@ class PagedCache:
                 f"indptr has {len(self.indptr)} entries, "
                 f"but {len(self.last_page_len)} requests need one more"
             )
-        if len(self.indices) * self.page_size > _MOST_TOKENS:
-            raise OperandError(f"a page table holds at most {_MOST_TOKENS} tokens")
+        if len(self.indices) * self.page_size > MOST_TOKENS:
+            raise OperandError(f"a page table holds at most {MOST_TOKENS} tokens")
 
 
 def _halves(kv: object) -> tuple[torch.Tensor, torch.Tensor]:

@@ -21,52 +21,61 @@ from tirx_prof.profiling import build
 HEAD_DIMS = (64, 128)
 _MOST_ELEMENTS = (1 << 31) - 1
 Config = prefill_kernel.Config | decode_kernel.Config
-Launches = dict[str, tuple[Any, ...]]
+Address = Callable[[torch.Tensor], int]
 
 
 @dataclass(frozen=True)
-class PrefillPlan:
-    """What holds for all calls whose tensors differ only in their addresses."""
+class Plan:
+    """What holds for all calls of the same shapes, types and options."""
 
     config: Config
     numbers: tuple[Any, ...]
     is_empty: bool
 
-    def launches(self, *tensors: torch.Tensor) -> Launches:
-        """For q, k, v, the output and the log-sum-exp, flat."""
-        return {"prefill": (*operands.detached(tensors), *self.numbers)}
+    @functools.cached_property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """Built on first use."""
+        return functions_of(self.config)
 
 
 @dataclass(frozen=True)
-class DecodePlan:
-    """The same for decode. Its scratch holds partial outputs, their log-sums, and the whole's."""
+class PrefillPlan(Plan):
+    """That of a prefill."""
 
-    config: Config
-    numbers: tuple[Any, ...]
-    is_empty: bool
+    def arguments(
+        self,
+        tensors: tuple[torch.Tensor, ...],
+        lse: torch.Tensor | None,
+        address: Address = torch.Tensor.data_ptr,
+    ) -> tuple[Any, ...]:
+        """For q, k, v and the output."""
+        return tensors + ((0, 0) if lse is None else (address(lse), lse.numel())) + self.numbers
+
+
+@dataclass(frozen=True)
+class DecodePlan(Plan):
+    """Its scratch holds partial outputs, their log-sum-exps, and those that nobody asked for."""
+
     page_size: int
     team: int
     slots: int
     offsets: tuple[int, int, int]  # in floats: of the scratch's last two parts, and of its end
 
-    def launches(
+    def arguments(
         self,
-        q: torch.Tensor,
-        cache: tuple[torch.Tensor, ...],
-        out: torch.Tensor,
+        tensors: tuple[torch.Tensor, ...],
         lse: torch.Tensor | None,
         scratch: torch.Tensor,
-        address: Callable[[torch.Tensor], int] = torch.Tensor.data_ptr,
-    ) -> Launches:
-        """`cache` holds a `PagedCache`'s tensors."""
-        keys, values, indptr, indices, last_page_len = cache
+        address: Address = torch.Tensor.data_ptr,
+    ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Those of both kernels, for q, a `PagedCache`'s tensors and the output."""
+        q, keys, values, indptr, indices, last_page_len, out = tensors
         start = address(scratch)
         whole = start + 4 * self.offsets[1] if lse is None else address(lse)
-        results = (out.detach() if out.requires_grad else out, self.slots, whole)
-        partial = (start, start + 4 * self.offsets[0])
-        shared = (indptr, last_page_len, self.page_size, *results, *partial)
-        own = (address(q), indices, address(keys), address(values), *self.numbers)
-        return {"decode": own + shared, "merge": (self.team, *shared)}
+        sums = start + 4 * self.offsets[0]
+        shared = (indptr, last_page_len, self.page_size, out, self.slots, whole, start, sums)
+        own = (address(q), indices, address(keys), address(values))
+        return own + self.numbers + shared, (self.team, *shared)
 
 
 def check_prefill(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
@@ -156,11 +165,11 @@ def build_kernel(config: Config) -> Artifact:
     return build(make_kernel(config), ARCH)
 
 
-def launch(config: Config, launches: Launches) -> None:
-    """On the current stream."""
-    functions = _functions(config)
-    for name, arguments in launches.items():
-        functions[name](*arguments)
+@functools.cache
+def functions_of(config: Config) -> dict[str, Callable[..., Any]]:
+    """Those of its build, by name."""
+    built = build_kernel(config)
+    return {name: built[name] for name in built.functions}
 
 
 def check_heads(heads: int, kv_heads: int, head_dim: int) -> None:
@@ -169,12 +178,6 @@ def check_heads(heads: int, kv_heads: int, head_dim: int) -> None:
         raise OperandError(f"the head dimension is 64 or 128, not {head_dim}")
     if not 0 < kv_heads <= heads or heads % kv_heads:
         raise OperandError(f"the {heads} query heads are no multiple of the {kv_heads} KV heads")
-
-
-@functools.cache
-def _functions(config: Config) -> dict[str, Any]:
-    built = build_kernel(config)
-    return {name: built[name] for name in built.functions}
 
 
 def _log2_scale(scale: float | None, head_dim: int) -> float:

@@ -13,6 +13,7 @@ from typing import Any
 from tvm.script import tirx as T
 
 from tirx_prof.codegen.tvm_compat import Expr, PrimFunc
+from tirx_prof.kernels.attention.addresses import buffer_at
 from tirx_prof.kernels.hopper import (
     Accumulator,
     OnlineSoftmax,
@@ -352,13 +353,13 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
         k: T.handle,
         v: T.handle,
         o: T.handle,
-        lse: T.handle,
+        lse: T.int64,
+        rows: T.int32,
         scale: T.float32,
         blocks: T.int32,
         unit_tiles: T.int32,
     ) -> None:
-        batch, queries, keys, heads, kv_heads, rows = (
-            T.int32(),
+        batch, queries, keys, heads, kv_heads = (
             T.int32(),
             T.int32(),
             T.int32(),
@@ -369,7 +370,7 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
         K = T.match_buffer(k, (batch, keys, kv_heads, config.head_dim), config.dtype, align=16)
         V = T.match_buffer(v, (batch, keys, kv_heads, config.head_dim), config.dtype, align=16)
         output = T.match_buffer(o, (batch, queries, heads, config.head_dim), config.dtype, align=16)
-        log_sums = T.match_buffer(lse, (rows,), "float32", align=4)
+        log_sums = buffer_at(lse, (rows,))
         q_map = TensorMap(Q, (1, config.tile_queries, 1, 64))
         k_map = TensorMap(K, (1, config.tile_keys, 1, 64))
         v_map = TensorMap(V, (1, config.tile_keys, 1, 64))

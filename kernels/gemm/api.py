@@ -1,14 +1,14 @@
 """The torch functions, and the operator behind them."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import torch
 
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.gemm.config import Config
-from tirx_prof.kernels.gemm.plan import Inputs, Plan, check_addresses, make_plan
+from tirx_prof.kernels.gemm.plan import Inputs, Plan, make_plan
 from tirx_prof.kernels.gemm.reference import reference
 from tirx_prof.kernels.operands import OperandError
 from tirx_prof.kernels.operators import Plans, define_operator, is_traced, layout, written_to
@@ -38,9 +38,8 @@ def gemm(
     """
     if config is not None and not isinstance(config, Config):
         raise OperandError(f"config must be a Config, not {type(config).__name__}")
-    inputs = Inputs(a, b, bias, activation, scale_a, scale_b, out_dtype, fast_accum)
     if not is_traced(a, b):
-        return _run(inputs, out, config)
+        return _run(a, b, bias, activation, scale_a, scale_b, out_dtype, fast_accum, config, out)
     tiling = None if config is None else [getattr(config, name) for name in _TILING]
     dtype = out_dtype if out is None or out_dtype is not None else out.dtype
     result = _OPERATOR(a, b, bias, activation, scale_a, scale_b, dtype, bool(fast_accum), tiling)
@@ -49,7 +48,8 @@ def gemm(
 
 def matmul(a: torch.Tensor, b: torch.Tensor, **options: Any) -> torch.Tensor:
     """`a @ b` for `b` as K x N, with the options of `gemm`."""
-    operands.require_tensors(a=a, b=b)
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        operands.require_tensors(a=a, b=b)
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
         raise OperandError(
             f"a @ b needs a as M x K and b as K x N; got {tuple(a.shape)} and {tuple(b.shape)}"
@@ -67,40 +67,61 @@ def prepare(
     """Check the operands of `gemm`; returns the config for them and the kernel's arguments."""
     inputs = Inputs(a, b, **options)
     inputs.check(out)
-    plan = make_plan(inputs, out, config, fresh=False)
-    return plan.config, operands.detached(plan.arguments(inputs, out))
+    plan = make_plan(inputs, out, config)
+    arguments = plan.arguments(a, b, inputs.bias, inputs.scale_a, inputs.scale_b, out)
+    return plan.config, operands.detached(arguments)
 
 
-def _run(inputs: Inputs, out: torch.Tensor | None, config: Config | None) -> torch.Tensor:
-    a, b, bias, activation, scale_a, scale_b, out_dtype, fast_accum = inputs
-    tensors = (layout(a), layout(b), layout(out), layout(bias), layout(scale_a), layout(scale_b))
-    key = (tensors, activation, out_dtype, fast_accum, config, torch.is_grad_enabled())
-    if plan := _plans.find(key):
-        check_addresses(inputs, out, plan.spans_bytes)
-        if out is None:
-            out = torch.empty(plan.shape, dtype=plan.dtype, device=a.device)
-    else:
-        dtype, fresh = inputs.check(out), out is None
-        if out is None:
-            out = a.new_empty((len(a), len(b)), dtype=dtype)
+def _run(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    scale_a: torch.Tensor | None = None,
+    scale_b: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+    config: Config | list[int] | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The operator calls this too, and its config is a list."""
+    key = plan = None
+    if isinstance(config, list):
+        config = _config_of(a.dtype, *config)
+    try:
+        key = (
+            (activation, out_dtype, fast_accum, config),
+            layout(a),
+            layout(b),
+            out is None or layout(out),
+            bias is None or layout(bias),
+            scale_a is None or layout(scale_a),
+            scale_b is None or layout(scale_b),
+        )
+        plan = _plans[key]
+    except (KeyError, AttributeError, TypeError):
+        pass
+    if plan is None or not plan.allows(a, b, bias, scale_a, scale_b, out):
+        inputs = Inputs(a, b, bias, activation, scale_a, scale_b, out_dtype, fast_accum)
+        dtype = inputs.check(out)
+        result = a.new_empty((len(a), len(b)), dtype=dtype) if out is None else out
         if not (a.numel() and b.numel()):
-            operands.refuse_gradients(**inputs.tensors, out=out)
-            return out.copy_(reference(inputs))
-        plan = _plans.keep(key, make_plan(inputs, out, config, fresh=fresh))
-    arguments = plan.arguments(inputs, out)
-    plan.kernel(*(operands.detached(arguments) if plan.has_parameters else arguments))
-    return out
+            operands.refuse_gradients(**inputs.tensors, out=result)
+            return result.copy_(reference(inputs))
+        plan = make_plan(inputs, result, config)
+        _plans.keep(key, plan)
+    else:
+        result = torch.empty(*plan.shape, dtype=plan.dtype, device=a.device) if out is None else out
+    plan.function(*plan.arguments(a, b, bias, scale_a, scale_b, result))
+    return result
 
 
-def _operate(*arguments: Any) -> torch.Tensor:
-    inputs, config = Inputs(*arguments[: len(Inputs._fields)]), None
-    tiling: Sequence[int] | None = arguments[-1] if len(arguments) > len(inputs) else None
-    if tiling is not None:
-        if len(tiling) != len(_TILING):
-            raise OperandError(f"tiling lists {', '.join(_TILING)}; got {tiling}")
-        fields: dict[str, Any] = dict(zip(_TILING, tiling, strict=True))
-        config = Config(str(inputs.a.dtype).removeprefix("torch."), **fields)
-    return _run(inputs, None, config)
+@functools.lru_cache(maxsize=256)
+def _config_of(dtype: torch.dtype, *tiling: int) -> Config:
+    if len(tiling) != len(_TILING):
+        raise OperandError(f"tiling lists {', '.join(_TILING)}; got {list(tiling)}")
+    fields: dict[str, Any] = dict(zip(_TILING, tiling, strict=True))
+    return Config(str(dtype).removeprefix("torch."), **fields)
 
 
 def _describe(*arguments: Any) -> torch.Tensor:
@@ -114,6 +135,6 @@ _OPERATOR = define_operator(
     "gemm(Tensor a, Tensor b, Tensor? bias=None, str? activation=None, Tensor? scale_a=None, "
     "Tensor? scale_b=None, ScalarType? out_dtype=None, bool fast_accum=False, int[]? tiling=None) "
     "-> Tensor",
-    _operate,
+    _run,
     _describe,
 )

@@ -1,5 +1,6 @@
 """What the host prepares for a launch, and what the roles of a block share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm.script import tirx as T
@@ -19,18 +20,29 @@ from tirx_prof.kernels.hopper import (
 
 
 @T.meta_class
-class Job:
-    """Create it before `T.device_entry()`. It adds the scales and the bias to the arguments."""
+class Vectors:
+    """Adds the scales and the bias to a kernel's arguments, so create it first."""
 
-    def __init__(self, config: Config, A: Buffer, B: Buffer, C: Buffer, clusters: Expr) -> None:
-        form, (m, k), n = config.form, A.shape, B.shape[0]
-        self.config, self.m, self.n = config, m, n
+    def __init__(self, config: Config, m: Expr, n: Expr) -> None:
+        form = config.form
         if config.dtype == FP8:
             self.scale_a = T.arg("scale_a", T.Buffer((T.int32(),), "float32", align=4))
             self.scale_b = T.arg("scale_b", T.Buffer((T.int32(),), "float32", align=4))
         if form.bias:
             length = n if form.bias == "columns" else m
             self.bias = T.arg("bias", T.Buffer((length,), config.out_dtype, align=2))
+
+
+@T.meta_class
+class Job:
+    """Create it before `T.device_entry()`."""
+
+    def __init__(
+        self, config: Config, matrices: Sequence[Buffer], vectors: Vectors, clusters: Expr
+    ) -> None:
+        A, B, C = matrices
+        form, (m, k), n = config.form, A.shape, B.shape[0]
+        self.config, self.vectors, self.m, self.n = config, vectors, m, n
         self.k_steps = T.truncdiv(k - 1, config.tile_k * config.split) + 1
         self.a = TileLoader(
             A, config.tile_m, config.tile_k, transposed=form.a_transposed, sharers=config.cluster_n

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from tirx_prof.codegen.arch import require_gpu
-from tirx_prof.codegen.artifact import Artifact
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.gemm.config import Config, Form, Problem
 from tirx_prof.kernels.gemm.model import choose_config
@@ -39,8 +39,8 @@ class Inputs(NamedTuple):
 
     def check(self, out: torch.Tensor | None = None) -> torch.dtype:
         """Raise unless types and shapes fit together; returns the type of the result."""
-        a, b, results = self.a, self.b, {"bias": self.bias, "out": out}
-        results = {name: tensor for name, tensor in results.items() if tensor is not None}
+        a, b = self.a, self.b
+        results = {name: t for name, t in (("bias", self.bias), ("out", out)) if t is not None}
         operands.require_tensors(**self.tensors | results)
         if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
             raise OperandError(
@@ -91,17 +91,30 @@ class Plan:
     swapped: bool  # out is contiguous along M, so the kernel computes out.T = b @ a.T
     shape: tuple[int, int]
     dtype: torch.dtype
-    spans_bytes: dict[str, int]
-    has_parameters: bool
+    spans_bytes: tuple[int, ...]  # of a, b, the scales, the bias and out
 
     @functools.cached_property
-    def kernel(self) -> Artifact:
+    def function(self) -> Callable[..., Any]:
         """Built on first use."""
-        return build_kernel(self.config)
+        return build_kernel(self.config)["gemm"]
 
-    def arguments(self, inputs: Inputs, out: torch.Tensor) -> tuple[Any, ...]:
+    def allows(self, a: Any, b: Any, bias: Any, scale_a: Any, scale_b: Any, out: Any) -> bool:
+        """A quick look at addresses and gradients; if it fails, `make_plan` has the last word."""
+        for tensor in (a, b, bias, scale_a, scale_b, out):
+            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+                return False
+        start = 0
+        if out is not None:
+            start, inputs = out.data_ptr(), (a, b, scale_a, scale_b, bias)
+            for tensor, span_bytes in zip(inputs, self.spans_bytes, strict=False):
+                if span_bytes and _overlaps(tensor, span_bytes, out, self.spans_bytes[-1]):
+                    return False
+        return not (a.data_ptr() | b.data_ptr() | start) % TMA_ALIGNMENT_BYTES
+
+    def arguments(
+        self, a: Any, b: Any, bias: Any, scale_a: Any, scale_b: Any, out: torch.Tensor
+    ) -> tuple[Any, ...]:
         """The kernel's."""
-        a, b, bias, _, scale_a, scale_b, _, _ = inputs
         if self.swapped:
             a, b, out, scale_a, scale_b = b, a, out.T, scale_b, scale_a
         arguments: tuple[Any, ...] = (a, b, out, self.clusters)
@@ -110,13 +123,18 @@ class Plan:
         return arguments if bias is None else (*arguments, bias)
 
 
-def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | None, *, fresh: bool) -> Plan:
-    """For inputs that passed their `check`. `fresh` says that `out` is not the caller's."""
+def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | None) -> Plan:
+    """For inputs that passed their `check`."""
     a, b, scale_b = inputs.a, inputs.b, inputs.scale_b
     shape = f"{len(a)}x{len(b)}x{a.shape[1]}"
     (a_transposed, a_bytes), (b_transposed, b_bytes), (swapped, _) = (
         _layout(name, matrix, shape) for name, matrix in (("a", a), ("b", b), ("out", out))
     )
+    if out.shape[not swapped] % 8:
+        raise OperandError(
+            "out must be a multiple of 8 long where it is contiguous, as TMA stores 16 bytes at "
+            f"once; got {shape}"
+        )
     is_fp8 = a.dtype == torch.float8_e4m3fn
     if is_fp8 and (a_transposed or b_transposed):
         raise OperandError(
@@ -127,8 +145,12 @@ def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | None, *, fresh
     for name, vector in list(tensors.items())[2:-1]:
         if not vector.is_contiguous():
             raise OperandError(f"{name} has strides {vector.stride()}; pass {name}.contiguous()")
-    spans_bytes = {name: operands.span_bytes(tensor) for name, tensor in tensors.items()}
-    check_addresses(inputs, None if fresh else out, spans_bytes)
+    spans = {name: operands.span_bytes(tensor) for name, tensor in tensors.items()}
+    spans_bytes = tuple(spans.get(n, 0) for n in ("a", "b", "scale_a", "scale_b", "bias", "out"))
+    operands.require_aligned(a=a, b=b, out=out)
+    for name, tensor in inputs.tensors.items():
+        if not tensor.is_meta and _overlaps(tensor, spans[name], out, spans["out"]):
+            raise OperandError(f"out overlaps {name}")
     gpu = require_gpu(operands.gpu_index(**tensors))
     gpu.check_runs(ARCH)
 
@@ -153,30 +175,19 @@ def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | None, *, fresh
     config = dataclasses.replace(config, form=form)
     config.check()
     clusters = config.clusters(problem, gpu.sm_count)
-    has_parameters = any(tensor.requires_grad for tensor in tensors.values())
     m, n = out.shape
-    return Plan(config, clusters, swapped, (m, n), out.dtype, spans_bytes, has_parameters)
+    return Plan(config, clusters, swapped, (m, n), out.dtype, spans_bytes)
 
 
-def check_addresses(inputs: Inputs, out: torch.Tensor | None, spans_bytes: dict[str, int]) -> None:
-    """Raise unless the matrices start where TMA can, and the output lies apart from the inputs."""
-    start = 0 if out is None else out.data_ptr()
-    if (inputs.a.data_ptr() | inputs.b.data_ptr() | start) % TMA_ALIGNMENT_BYTES:
-        operands.require_aligned(a=inputs.a, b=inputs.b, **({} if out is None else {"out": out}))
-    if out is not None:
-        for name, tensor in inputs.tensors.items():
-            meet = -spans_bytes[name] < tensor.data_ptr() - start < spans_bytes["out"]
-            if meet and not _side_by_side(tensor, out):
-                raise OperandError(f"out overlaps {name}")
-
-
-def _side_by_side(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Whether they are different columns of one matrix, or different rows of a transposed one."""
-    if one.stride() != other.stride() or one.dtype != other.dtype or 1 not in one.stride():
+def _overlaps(one: torch.Tensor, one_bytes: int, other: torch.Tensor, other_bytes: int) -> bool:
+    """Different columns of one matrix do not; other tensors do if their spans meet."""
+    if not -one_bytes < one.data_ptr() - other.data_ptr() < other_bytes:
         return False
+    if one.stride() != other.stride() or one.dtype != other.dtype or 1 not in one.stride():
+        return True
     pitch, axis = max(one.stride()), one.stride().index(1)
     gap = (other.data_ptr() - one.data_ptr()) // one.element_size() % pitch
-    return one.shape[axis] <= gap <= pitch - other.shape[axis]
+    return not one.shape[axis] <= gap <= pitch - other.shape[axis]
 
 
 def _layout(name: str, matrix: torch.Tensor, shape: str) -> tuple[bool, int]:
@@ -190,10 +201,7 @@ def _layout(name: str, matrix: torch.Tensor, shape: str) -> tuple[bool, int]:
     multiple = TMA_ALIGNMENT_BYTES // size
     if matrix.is_contiguous():
         extents = "N and K must be multiples of 8" if size == 2 else "K must be a multiple of 16"
-        raise OperandError(
-            f"{extents}, or {name} a view of a wider matrix, as TMA needs rows that are a multiple "
-            f"of 16 bytes apart; got {shape}"
-        )
+        raise OperandError(f"{extents}, as TMA needs rows of whole 16 bytes; got {shape}")
     raise OperandError(
         f"{name} has strides {matrix.stride()}, but TMA needs one to be 1, and the other a "
         f"multiple of {multiple} below 2^31 that keeps the rows apart; pass {name}.contiguous()"

@@ -38,12 +38,12 @@ class Fused:
             return [ColumnValues(vector, column, lane, config.tile_n)] * len(rows)
 
         if config.dtype == FP8:
-            self._steps.append((of_rows(job.scale_a), operator.mul))
+            self._steps.append((of_rows(job.vectors.scale_a), operator.mul))
             of_b = of_columns if form.column_scales else of_rows
-            self._steps.append((of_b(job.scale_b), operator.mul))
+            self._steps.append((of_b(job.vectors.scale_b), operator.mul))
         if form.bias:
             of_bias = of_columns if form.bias == "columns" else of_rows
-            self._steps.append((of_bias(job.bias), operator.add))
+            self._steps.append((of_bias(job.vectors.bias), operator.add))
 
     def apply(self, index: int, accumulator: Accumulator) -> None:
         """To the accumulator of `rows[index]`."""

@@ -9,7 +9,7 @@ from tvm.script import tirx as T
 from tirx_prof.codegen.artifact import Artifact
 from tirx_prof.codegen.tvm_compat import Expr, PrimFunc
 from tirx_prof.kernels.gemm.config import Config
-from tirx_prof.kernels.gemm.job import Block, Job
+from tirx_prof.kernels.gemm.job import Block, Job, Vectors
 from tirx_prof.kernels.gemm.sums import Sums
 from tirx_prof.kernels.hopper import held, named_barrier, set_registers, wgmma_wait, when
 from tirx_prof.kernels.operands import ARCH
@@ -148,8 +148,9 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
         A = T.match_buffer(a, (m, k), config.dtype, strides=_strides(form.a_transposed), align=16)
         B = T.match_buffer(b, (n, k), config.dtype, strides=_strides(form.b_transposed), align=16)
         C = T.match_buffer(c, (m, n), config.out_dtype, strides=_strides(False), align=16)
-        job = Job(config, A, B, C, clusters)
+        vectors = Vectors(config, m, n)
         prof = profiler()
+        job = Job(config, (A, B, C), vectors, clusters)
 
         T.device_entry()
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})

@@ -18,7 +18,7 @@ class TensorMap:
     `box` is what one copy moves. One that ends in 128 bytes is swizzled as `SharedTiles` are, and a
     narrower one is not. Boxes and coordinates are in the order of the buffer's shape, or the
     reverse if the buffer is `transposed`, so that its first axis is the contiguous one. Loads read
-    zeros outside the buffer, and stores skip what lies outside.
+    zeros outside the buffer, and stores skip what lies outside, but only in whole 16 bytes.
     """
 
     def __init__(self, buffer: Buffer, box: Sequence[Expr], *, transposed: bool = False) -> None:

@@ -78,6 +78,17 @@ def test_counters_cap_a_gain():
     assert "DRAM at 90% of peak" in first.evidence[-1]
 
 
+@pytest.mark.parametrize(("l1", "gain"), [(96.0, 0.75), (70.0, None)])
+def test_a_saturated_cache_is_a_finding(l1, gain):
+    units = {"l1tex": l1, "sm": 24.0, "dram": 1.0}
+    values = {f"{u}__throughput.avg.pct_of_peak_sustained_elapsed": v for u, v in units.items()}
+    metrics = tuple(Metric(name, "percent") for name in values)
+    counters = Counters(metrics, (CounterRange(("gemm_kernel",), values),), "H200", "user", 1)
+    trace = dataclasses.replace(recorded("tuned").trace, counters=counters)
+    found = {it.kind: it.share for it in tp.Capture(trace).diagnose()}
+    assert found.get("saturated") == pytest.approx(gain)
+
+
 def test_a_second_wave_of_one_block_gains_what_it_leaves_idle():
     spans = [(0, 0), (0, 1), (0, 2), (0, 3), (20_000, 0)]
     lanes = [

@@ -1,4 +1,5 @@
 import contextlib
+import random
 import types
 
 import pytest
@@ -8,6 +9,7 @@ import tirx_prof as tp
 from tirx_prof.kernels.gemm import (
     ARCH,
     Config,
+    Form,
     Problem,
     build_kernel,
     choose_config,
@@ -55,7 +57,40 @@ def test_markers_cost_nothing_when_off_and_no_spills_when_on():
 def test_the_config_follows_the_problem_and_the_card():
     large, small = Problem(4096, 4096, 4096), Problem(1024, 1024, 1024)
     assert (choose_config(large).tile_n, choose_config(large).clusters(large, 132)) == (256, 128)
-    assert choose_config(small).tile_n < 256 == choose_config(small, sm_count=16).tile_n
+    assert choose_config(small).tiles(small) > 100
+    assert choose_config(small, sm_count=16).tiles(small) <= 32
+    assert choose_config(Problem(16, 256, 16384)).split > 1
+    assert choose_config(Problem(4096, 4096, 4104)).blocks_per_cluster == 2
+    viewed = Problem(1024, 4096, 1024, pitches_bytes=(2064, 2064))
+    assert choose_config(viewed).cluster > choose_config(Problem(1024, 4096, 1024)).cluster
+
+
+def test_any_problem_gets_a_config_that_can_be_built():
+    draw = random.Random(0)
+    for _ in range(200):
+        dtype = draw.choice(["bfloat16", "float16", "float8_e4m3fn"])
+        flipped = (len(dtype) < 9 and draw.random() < 0.5 for _ in "ab")
+        shape = (int(2 ** draw.uniform(0, 30)) for _ in "mnk")
+        problem = Problem(*shape, dtype, Form(*flipped, fast_accum=draw.random() < 0.5))
+        config = choose_config(problem, draw.choice([1, 16, 114, 132]))
+        assert (config.flaw(), config.dtype, config.form) == (None, dtype, problem.form)
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(16, 256, 16384, form=Form(bias="rows", activation="silu")),
+        Problem(8192, 1280, 8192, "float16", Form(True, True, "columns", "gelu")),
+        Problem(4096, 4096, 4096, "float8_e4m3fn", Form(bias="columns", column_scales=True)),
+    ],
+    ids=str,
+)
+def test_each_form_builds_without_spills_or_serial_products(problem):
+    built = build_kernel(choose_config(problem))
+    assert built.resources.warnings == []
+    assert (".e4m3.e4m3" in built.ptx) == (problem.element_bytes == 1)
+    assert ("tanh.approx" in built.ptx) == bool(problem.form.activation)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +103,8 @@ def test_the_config_follows_the_problem_and_the_card():
         (matrix(4, 8, torch.float32), matrix(8, 8, torch.float32), None, "a is torch.float32"),
         (matrix(4, 8), matrix(8, 16)[:, ::2], None, r"pass b.contiguous\(\)"),
         (matrix(1, 8).expand(4, 8), matrix(8, 8), None, r"a has strides \(0, 1\)"),
+        (matrix(4, 8), matrix(9, 8), matrix(4, 16)[:, :9], "TMA stores 16 bytes"),
+        (matrix(1, 8), matrix(9, 8), None, "TMA stores 16 bytes"),
         (matrix(4, 12)[:, :8], matrix(8, 8), None, "multiple of 8 below"),
         ((wide := matrix(8, 24))[:, :16], matrix(8, 16), wide[:, 8:16], "out overlaps a"),
         (wide[:, :16], matrix(8, 16), wide[:, 16:], "a is on cpu"),

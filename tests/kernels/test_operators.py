@@ -7,6 +7,8 @@ import tirx_prof as tp
 from tirx_prof.kernels.attention import PagedCache, decode, prefill
 from tirx_prof.kernels.gemm import Config, gemm, matmul
 
+CONFIG = Config()
+
 
 def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
@@ -19,7 +21,7 @@ def compiled(function, graphs):
 
 def test_a_model_is_one_graph_for_any_number_of_tokens():
     def layer(x, weight, bias):
-        q = gemm(x, weight, bias=bias, activation="gelu", config=Config()).view(1, -1, 4, 64)
+        q = gemm(x, weight, bias=bias, activation="gelu", config=CONFIG).view(1, -1, 4, 64)
         attended, lse = prefill(q, q, q, causal=True, return_lse=True)
         return matmul(attended.view(-1, 256), weight), lse
 
@@ -32,7 +34,7 @@ def test_a_model_is_one_graph_for_any_number_of_tokens():
         assert (out.shape, lse.shape, lse.dtype) == ((tokens, 128), (1, tokens, 4), torch.float32)
     (graph,) = graphs
     called = [str(node.target) for node in graph.graph.nodes if "tirx_prof" in str(node.target)]
-    assert called == [f"tirx_prof.{name}.default" for name in ("gemm", "prefill", "gemm")]
+    assert called == [f"tirx_prof.{name}.default" for name in ("gemm", "prefill_with_lse", "gemm")]
 
 
 def test_a_paged_cache_may_be_made_inside_or_outside():

@@ -44,7 +44,7 @@ def test_compiled_equals_eager(mode):
 def test_the_operators_pass_torchs_own_checks():
     a, q, operators = normal(64, 64), normal(3, 40, 4, 64), torch.ops.tirx_prof
     torch.library.opcheck(operators.gemm, (a, a.T, a[0], "relu"))
-    torch.library.opcheck(operators.prefill, (q, q, q, True, 0.5, True))
+    torch.library.opcheck(operators.prefill_with_lse, (q, q, q, True, 0.5))
     torch.library.opcheck(operators.decode, (normal(3, 4, 64), *make_cache().tensors.values()))
     with pytest.raises(tp.Error, match="a needs a gradient"):
         operators.gemm(a.clone().requires_grad_(), a)

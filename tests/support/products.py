@@ -55,7 +55,8 @@ def assert_right(a, b, transposed_out=False, **options):
         noise *= 25 + (depth / 10 if options["fast_accum"] else 0)
     exact = ACTIVATIONS[options.get("activation")](exact + options.get("bias", 0))
     rounding = torch.finfo(out.dtype).eps
-    what = f"{len(a)}x{len(b)}x{depth} {a.dtype} {a.stride()} {b.stride()} {out.stride()} {options}"
+    what = f"{len(a)}x{len(b)}x{depth} {a.dtype} {a.stride()} {b.stride()} {out.stride()}"
+    what += f" { {name: getattr(value, 'shape', value) for name, value in options.items()} }"
     torch.testing.assert_close(
         out.double(), exact, rtol=rounding, atol=noise, equal_nan=True, msg=lambda m: f"{m}\n{what}"
     )

@@ -60,7 +60,7 @@ def test_a_kernel_from_a_notebook_reaches_the_workers(monkeypatch):
     name, cell = "<cell 1>", {"__name__": "__main__"}
     monkeypatch.setitem(linecache.cache, name, (len(CELL), None, CELL.splitlines(True), name))
     exec(compile(CELL, name, "exec"), cell)
-    trials = screen(lambda threads: cell["make"](threads), [32, 64], "sm_90a", jobs=1)
+    trials = screen(cell["make"], [32, 64], "sm_90a", jobs=1)
     assert [trial.status for trial in trials] == ["built", "built"]
     assert trials[0].code != trials[1].code
 

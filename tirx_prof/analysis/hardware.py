@@ -1,7 +1,8 @@
 """What counters and samples add to the findings of a timeline."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from tirx_prof.analysis.finding import Finding
 from tirx_prof.analysis.launch import LaunchView
@@ -15,6 +16,16 @@ _UNITS = {
     f"gpu__dram_throughput.{_OF_PEAK}": "DRAM",
     f"dram__throughput.{_OF_PEAK}": "DRAM",
 }
+_COMPUTE = f"sm__throughput.{_OF_PEAK}"
+_CACHES = {
+    f"l1tex__throughput.{_OF_PEAK}": (
+        "L1 and shared memory",
+        "have neighbouring threads read neighbouring data, and reuse it from registers, as wgmma "
+        "on tiles does; counters=memory shows sectors for each request, and bank conflicts.",
+    ),
+    f"lts__throughput.{_OF_PEAK}": ("L2", "larger tiles in shared memory, or multicast."),
+}
+_SATURATED = 0.8
 _ADVICE = {
     "long_scoreboard": "issue the loads that this line needs earlier, several at once, and wider.",
     "lg_throttle": "fewer and wider global accesses, neighbours on neighbouring data.",
@@ -28,7 +39,29 @@ _LEAST_SHARE = 0.1
 
 
 def find(view: LaunchView) -> Iterator[Finding]:
-    """Lines that stall without being a wait, which a timeline cannot see."""
+    """What a timeline cannot see."""
+    yield from _saturated_caches(view)
+    yield from _stalled_lines(view)
+
+
+def _saturated_caches(view: LaunchView) -> Iterator[Finding]:
+    values = _counted(view)
+    others = max(
+        (values[name] / 100 for name in (_COMPUTE, *_UNITS) if values.get(name)), default=1
+    )
+    for metric, (cache, advice) in _CACHES.items():
+        if (busy := (values.get(metric) or 0) / 100) >= _SATURATED and busy > others:
+            yield view.finding(
+                "saturated",
+                f"The traffic through {cache} is the limit",
+                (1 - others / busy) * view.span_ns,
+                [f"It is at {busy:.0%} of peak, and arithmetic and DRAM at {others:.0%} at most."],
+                advice,
+                (),
+            )
+
+
+def _stalled_lines(view: LaunchView) -> Iterator[Finding]:
     if (kernel := _samples(view)) is None:
         return
     waits = {it.frames[-1:] for it in view.trace.places if it.kind in WAITS}
@@ -79,12 +112,16 @@ def weigh(view: LaunchView, finding: Finding) -> Finding:
 
 def busiest_unit(view: LaunchView) -> tuple[str, float] | None:
     """Its name and its share of its peak, if the counters have one range of this kernel."""
-    ranges = [it for it in view.trace.counters or () if it.name == view.launch.kernel]
-    values = ranges[0].values if len(ranges) == 1 else {}
+    values = _counted(view)
     shares = [
         (unit, value / 100) for metric, unit in _UNITS.items() if (value := values.get(metric))
     ]
     return max(shares, key=lambda item: item[1], default=None)
+
+
+def _counted(view: LaunchView) -> Mapping[str, Any]:
+    ranges = [it for it in view.trace.counters or () if it.name == view.launch.kernel]
+    return ranges[0].values if len(ranges) == 1 else {}
 
 
 def _samples(view: LaunchView) -> KernelSamples | None:

@@ -20,6 +20,7 @@ from tirx_prof.readings.samples import KernelSamples, Samples
 
 MODULE_LOADED, MODULE_PROFILED = 6, 8  # CUpti_CallbackIdResource; the second comes at each launch
 DEFAULT_PERIOD_CYCLES = 512
+_MOST_SAMPLES_PER_SM = 20_000
 _EXPONENTS = range(5, 32)
 
 
@@ -103,6 +104,11 @@ class SamplingSession(HardwareSession):
             sources_of(frames),
             tuple(notes),
         )
+
+
+def period_for(cycles: float) -> int:
+    """The default, or a longer one if the samples of that much work could overflow."""
+    return max(DEFAULT_PERIOD_CYCLES, 1 << int(cycles / _MOST_SAMPLES_PER_SM).bit_length())
 
 
 def sample(

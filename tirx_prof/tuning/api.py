@@ -88,7 +88,7 @@ def autotune(
         # The files' text does not cover what they import, or a closure's values; the code does.
         best = within(kept, configs).ranked()[:1]
         found = kept if best and built(best[0])[1] == best[0].code else found
-    runner = Runner(gpu.index, input_factory, call, check, {"load": load, "cache": cache})
+    runner = Runner(gpu.index, input_factory, call, check, {"load": load, "cache": cache}, jobs + 1)
     builder = Builder(make_kernel, gpu.arch, allow_spills)
     with Search(configs, builder, jobs, build_timeout_s, progress) as search:
         search.time_with(runner, timeout_s, found, path)

@@ -21,6 +21,7 @@ from tirx_prof.errors import BenchError, DataWarning
 from tirx_prof.profiling import build
 from tirx_prof.timing.check import Check
 from tirx_prof.timing.inputs import InputFactory, make_case
+from tirx_prof.timing.monitor import card_warnings
 from tirx_prof.timing.runner import bench
 from tirx_prof.tuning.results import BUILT, FAILED, SPILLS, TOO_LARGE, WRONG, Trial, failure
 from tirx_prof.tuning.space import kernel_for
@@ -104,6 +105,7 @@ class Runner:
     call: Call
     check: Check | None
     options: Mapping[str, Any]
+    idle_processes: int  # the search's own, which may hold a context
 
     def start(self) -> None:
         """Do what is slow only once, and fails for all configs if for any."""
@@ -117,6 +119,7 @@ class Runner:
 
     def time(self, builds: Mapping[str, tuple[Any, Path]], rounds: int | None) -> Timing:
         """Side by side, if there are several."""
+        load = self.options["load"]
         funcs = {name: self._bound(*build) for name, build in builds.items()}
         options = {"check": self.check, "rounds": rounds, "impls": "all", **self.options}
         try:
@@ -127,8 +130,12 @@ class Runner:
             is_wrong = isinstance(error, BenchError) and why.startswith(
                 ("is wrong", "gives shapes")
             )
-            return Timing({}, WRONG if is_wrong else FAILED, why)
-        return Timing(result["impls"], warnings=tuple(result["warnings"]))
+            return Timing({}, WRONG if is_wrong else FAILED, why.removeprefix("is wrong "))
+        card = result["gpu"] | {"processes": result["gpu"]["processes"] - self.idle_processes}
+        notes = [
+            note for note in result["warnings"] if note not in card_warnings(result["gpu"], load)
+        ]
+        return Timing(result["impls"], warnings=(*notes, *card_warnings(card, load)))
 
     def _bound(self, config: Any, library: Path) -> Callable[[Any], Any]:
         rest = pickle.loads(library.with_suffix(".rest").read_bytes())
