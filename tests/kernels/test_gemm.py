@@ -56,7 +56,8 @@ def test_markers_cost_nothing_when_off_and_no_spills_when_on():
 
 def test_the_config_follows_the_problem_and_the_card():
     large, small = Problem(4096, 4096, 4096), Problem(1024, 1024, 1024)
-    assert (choose_config(large).tile_n, choose_config(large).clusters(large, 132)) == (256, 128)
+    config = choose_config(large)
+    assert (config.tile_n, config.clusters(large, 132) * config.blocks_per_cluster) == (256, 128)
     assert choose_config(small).tiles(small) > 100
     assert choose_config(small, sm_count=16).tiles(small) <= 32
     assert choose_config(Problem(16, 256, 16384)).split > 1

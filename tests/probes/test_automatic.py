@@ -48,6 +48,10 @@ def test_the_gemms_roles_and_sites():
     assert found["wgmma_wait(pending=1)"] == ("wgmma", False)
     assert found["wgmma_wait()"] == ("wgmma", True)
     assert found["store.step()"] == ("cp.async.bulk", False)
+    (plan,) = profiled._instrumented.kernels
+    assert not [
+        name for name in plan.regions if "barrier" in name
+    ]  # most launches never come there
     assert "serialized" not in profiled.artifact.ptxas_log
 
 

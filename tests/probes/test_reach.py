@@ -51,6 +51,26 @@ def test_conditions_on_every_kind_of_index():
     assert [store in reach.unsure for store in stores] == [False] * 4 + [True, False]
 
 
+def test_in_a_loop_whole_warpgroups_may_part_without_doubt():
+    @T.prim_func
+    def kernel(out: T.Buffer((3,), "int32"), n: T.int32):
+        T.device_entry()
+        T.cta_id([4])
+        thread = T.thread_id([256])
+        for step in range(n):
+            if thread // 128 * 64 + step < n:
+                out[0] = 1
+            if thread // 32 * 16 + step < n:
+                out[1] = 1
+        if thread // 128 < n:
+            out[2] = 1
+
+    (entry,) = device_entries("kernel", kernel)
+    reach = Reach(entry.statement, 256)
+    stores = [s for s in tvm_compat.walk(entry.statement) if isinstance(s, tirx.BufferStore)][-3:]
+    assert [reach.unsure.get(store) for store in stores] == [None, False, True]
+
+
 def random_block(draw, depth, in_loop=False):
     steps = []
     for _ in range(draw.randint(1, 7)):

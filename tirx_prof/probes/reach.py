@@ -11,7 +11,7 @@ import numpy as np
 from tvm import tirx
 
 from tirx_prof.codegen import tvm_compat
-from tirx_prof.codegen.arch import WARP_THREADS
+from tirx_prof.codegen.arch import WARP_THREADS, WARPGROUP_THREADS
 from tirx_prof.codegen.entries import thread_ids
 from tirx_prof.codegen.tvm_compat import Expr, Stmt
 from tirx_prof.probes.regions import is_jump
@@ -23,6 +23,7 @@ class Unknown(Enum):
     """A value that only the launch decides."""
 
     UNIFORM = "the same in all threads"
+    BY_WARPGROUP = "the same within each warpgroup"
     VARYING = "may differ between threads"
 
 
@@ -163,7 +164,7 @@ class Reach:
         self._written[buffer].append(self._path)
         is_scalar = [tvm_compat.constant(extent) for extent in buffer.shape] == [1]
         is_once = buffer not in self._values and self._stores[buffer] <= 1
-        if is_scalar and is_once and _join(value) is Unknown.VARYING:
+        if is_scalar and is_once and _join(value) is not Unknown.UNIFORM:
             self._values[buffer] = value
         else:
             self._values[buffer] = _join(self._values.get(buffer, Unknown.UNIFORM), value)
@@ -184,7 +185,9 @@ class Reach:
         value = self.value(condition)
         if isinstance(value, Unknown):
             everyone = np.ones(len(self.threads), bool)
-            return everyone, everyone, value is Unknown.VARYING
+            # Each warpgroup records, so they may part in a loop; outside one, roles are unknown.
+            divides = value is Unknown.BY_WARPGROUP and not self._path.in_loop
+            return everyone, everyone, divides or value is Unknown.VARYING
         return value != 0, value == 0, False
 
     def _evaluate(self, expression: Expr) -> Value:
@@ -196,10 +199,10 @@ class Reach:
         if kind == "TensorLoad":
             stored = self._values.get(expression.source, Unknown.UNIFORM)
             writers = self._written.get(expression.source, ())
-            if stored is Unknown.UNIFORM and any(map(self._path.is_split_by, writers)):
+            if isinstance(stored, Unknown) and any(map(self._path.is_split_by, writers)):
                 return Unknown.VARYING
             indices = _join(*map(self.value, expression.indices))
-            return stored if indices is Unknown.UNIFORM else indices
+            return stored if indices is Unknown.UNIFORM else _join(stored, indices)
         if kind == "Call" and hasattr(expression.op, "name"):
             return self._call(expression.op.name, list(expression.args))
         if kind in _BINARY:
@@ -261,8 +264,13 @@ def _apply(function: Callable[..., Any], *values: Value) -> Value:
 
 def _join(*values: Value) -> Unknown:
     """All that is left of some values after an operation that is not known."""
-    varies = (
-        value is Unknown.VARYING if isinstance(value, Unknown) else (value != value[0]).any()
-        for value in values
-    )
-    return Unknown.VARYING if any(varies) else Unknown.UNIFORM
+    return max(map(_spread, values), key=list(Unknown).index, default=Unknown.UNIFORM)
+
+
+def _spread(value: Value) -> Unknown:
+    if isinstance(value, Unknown):
+        return value
+    if (value == value[0]).all():
+        return Unknown.UNIFORM
+    firsts = value[::WARPGROUP_THREADS].repeat(WARPGROUP_THREADS)[: len(value)]
+    return Unknown.BY_WARPGROUP if (value == firsts).all() else Unknown.VARYING
