@@ -1,12 +1,12 @@
 """Launches: a first call with all checks, and a repeated one with few."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tirx_prof.codegen.errors import Error
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.attention import plans
 from tirx_prof.kernels.attention.addresses import HeldAddress
@@ -19,7 +19,8 @@ from tirx_prof.kernels.operators import Plans, layout
 
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 _prefill_plans, _decode_plans = Plans[plans.PrefillPlan](), Plans[plans.DecodePlan]()
-_NOT_AS_BEFORE = (KeyError, AttributeError, TypeError, Error)  # all checks then name the cause
+# After one of these, a call goes through all checks, which name the cause.
+_NOT_AS_BEFORE = (KeyError, AttributeError, TypeError, ValueError, RuntimeError)
 
 
 @dataclass(frozen=True)
@@ -74,11 +75,12 @@ def run_decode(
     scale: float | None = None,
     return_lse: bool = False,
     out: torch.Tensor | None = None,
+    signature: Hashable = None,
 ) -> Result:
     """The same, for a `PagedCache`'s tensors."""
     key = None
     try:
-        key = (layout(q), layout(keys), layout(values), indptr.shape, scale)
+        key = (layout(q), signature or (layout(keys), layout(values), indptr.shape), scale)
         plan = _decode_plans[key]
         fits = 0 < indices.numel() * plan.page_size <= MOST_TOKENS
         if fits and _is_in_order(q, keys, values, out) and (out is None or layout(out) == key[0]):

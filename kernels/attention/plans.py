@@ -34,8 +34,9 @@ class Plan:
 
     @functools.cached_property
     def functions(self) -> dict[str, Callable[..., Any]]:
-        """Built on first use."""
-        return functions_of(self.config)
+        """TVM's own, whose errors are not put into plain words. Built on first use."""
+        built = build_kernel(self.config)
+        return {name: built.executable[name] for name in built.functions}
 
 
 @dataclass(frozen=True)

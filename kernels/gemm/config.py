@@ -1,5 +1,6 @@
 """What a GEMM computes, and how a build divides it."""
 
+import math
 from dataclasses import dataclass
 
 from tirx_prof.kernels import operands
@@ -9,7 +10,7 @@ from tirx_prof.kernels.operands import OperandError
 
 TILE_M, TILE_K, CONSUMERS = 128, 64, 2  # those of the default config
 THREADS = 128 * (1 + CONSUMERS)
-TILE_HEIGHTS = (16, 32, 64, 128, 192, 256)
+TILE_HEIGHTS = (32, 64, 128, 192, 256)
 _LARGEST_EXTENT = (1 << 31) - 1024  # TMA's coordinates are 32-bit, and tiles reach past the edge
 _LARGEST_CLUSTER = 8
 _SHARED_BYTES = 227 * 1024
@@ -76,14 +77,14 @@ class Problem:
         return 1 if self.dtype == FP8 else 2
 
     @property
-    def aligned(self) -> tuple[bool, bool]:
-        """For A and for B, whether all rows start on a line of the cache."""
+    def alignments_bytes(self) -> tuple[int, int]:
+        """Those of the rows of A and of B, up to a line of the cache."""
         lengths = (
             self.m if self.form.a_transposed else self.k,
             self.n if self.form.b_transposed else self.k,
         )
         a, b = self.pitches_bytes or (length * self.element_bytes for length in lengths)
-        return a % SLAB_BYTES == 0, b % SLAB_BYTES == 0
+        return math.gcd(a, SLAB_BYTES), math.gcd(b, SLAB_BYTES)
 
     @property
     def bytes(self) -> int:

@@ -1,0 +1,65 @@
+"""The configs that are worth considering."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+from tirx_prof.kernels.gemm.config import Config, Form, Problem
+
+_MOST_STAGES = 12
+_NARROW_COLUMNS = 4096
+
+
+def space_for(problem: Problem) -> list[Config]:
+    """Each can be built, and has the problem's type and form."""
+    return _space(problem.dtype, problem.form, is_wide=problem.n > _NARROW_COLUMNS)
+
+
+@functools.cache
+def _space(dtype: str, form: Form, *, is_wide: bool) -> list[Config]:
+    narrow = (32, 48, 64, 96, 128)
+    tiles = [
+        *itertools.product((32,), (16, *narrow)),
+        *itertools.product((64,), (*narrow, 80, 112, 192, 256)),
+        *itertools.product((128,), range(48, 257, 16)),
+        *itertools.product((192,), (128, 192)),
+        *itertools.product((256,), range(128, 193, 16)),
+    ]
+    configs = (
+        _filled(config, is_wide)
+        for tile_m, tile_n in tiles
+        for config in _clustered(Config(dtype, tile_n, tile_m=tile_m, form=form))
+    )
+    return [config for config in configs if not config.flaw()]
+
+
+def _clustered(config: Config) -> Iterator[Config]:
+    """Alone; in pairs that share their larger operand; and with K split."""
+    yield config
+    if min(config.tile_m, config.tile_n) >= 48 and config.tile_m + config.tile_n >= 160:
+        is_tall = config.tile_m > config.tile_n
+        yield dataclasses.replace(config, cluster=2 - is_tall, cluster_n=1 + is_tall)
+    if config.tile_m <= 128 and config.tile_n in (32, 64, 128):
+        yield from (dataclasses.replace(config, split=split) for split in (2, 4, 8))
+
+
+def _band(config: Config, is_wide: bool) -> int:
+    """A round's tiles form a square, which reads least. Where N is too short, low bands do best."""
+    if config.tile_m < 128:
+        return 4
+    rows = 2048 if is_wide or config.blocks_per_cluster > config.split else 1024
+    return rows // (config.tile_m * config.cluster)
+
+
+def _filled(config: Config, is_wide: bool) -> Config:
+    """Small tiles take longer steps, and the stages take what shared memory there is."""
+    rows = config.tile_m + config.tile_n
+    config = dataclasses.replace(
+        config,
+        slabs=4 if rows <= 64 else 2 if rows <= 160 else 1,
+        band=_band(config, is_wide),
+    )
+    config = dataclasses.replace(config, stages=min(config.most_stages, _MOST_STAGES))
+    spare = config.store_buffers == 1 and config.stages > 4  # a second buffer gains more
+    return dataclasses.replace(config, stages=config.stages - spare)
