@@ -60,7 +60,7 @@ def prefill(
     natural units. A query that sees no key gives zeros and minus infinity.
     """
     if is_traced(q, k):
-        return _written_to(out, _PREFILL[bool(return_lse)](q, k, v, bool(causal), scale))
+        return _written_to(out, _PREFILL[1 if return_lse else 0](q, k, v, bool(causal), scale))
     return run_prefill(q, k, v, causal, scale, return_lse, out)
 
 
@@ -76,7 +76,7 @@ def decode(
     _require_cache(cache)
     tensors = (cache.keys, cache.values, cache.indptr, cache.indices, cache.last_page_len)
     if is_traced(q, cache.keys):
-        return _written_to(out, _DECODE[bool(return_lse)](q, *tensors, scale))
+        return _written_to(out, _DECODE[1 if return_lse else 0](q, *tensors, scale))
     return run_decode(q, *tensors, scale, return_lse, out, cache.signature)
 
 
