@@ -90,7 +90,7 @@ def examine(profiled: tp.Profiled) -> None:
     }
     check = Check(lambda case: case[0].float() @ case[1].float().T, lambda case: case[2])
     print(bench(funcs, inputs, check=check))
-    capture = profiled(*inputs()[0], counters="speed-of-light,tensor", stalls=True)
+    capture = profiled(*inputs()[0], counters="speed-of-light", stalls=True)
     print(f"{capture.diagnose()}\n{capture.counters}")
 
 

@@ -1,7 +1,5 @@
 """C = A @ B.T in bf16: a pipelined, persistent, profiled GEMM from the building blocks."""
 
-import sys
-
 import torch
 from tvm.script import tirx as T
 
@@ -41,14 +39,13 @@ def gemm(a: T.handle, b: T.handle, c: T.handle, blocks: T.int32) -> None:
         if thread == 0:
             tile, ring = grid.order(block, blocks), pipeline.writer()
             while tile.valid():
+                top, left = tile.row * ROWS, tile.column * COLUMNS
                 for step in T.serial(T.ceildiv(k, DEPTH), unroll=False):
                     with prof.region("wait empty"):
                         ring.acquire()
                     full = T.meta_var(ring.expect(a_tiles.tile_bytes + b_tiles.tile_bytes))
-                    a_map.load_tile(a_tiles, ring.stage, (tile.row * ROWS, step * DEPTH), full)
-                    b_map.load_tile(
-                        b_tiles, ring.stage, (tile.column * COLUMNS, step * DEPTH), full
-                    )
+                    a_map.load_tile(a_tiles, ring.stage, (top, step * DEPTH), full)
+                    b_map.load_tile(b_tiles, ring.stage, (left, step * DEPTH), full)
                     ring.advance()
                 tile.advance()
     else:
@@ -63,11 +60,9 @@ def gemm(a: T.handle, b: T.handle, c: T.handle, blocks: T.int32) -> None:
                 with prof.region("wait full"):
                     reader.wait()
                 with prof.region("mma"):
-                    stage = reader.stage
+                    at = reader.stage
                     with hopper.wgmma_batch():
-                        sums.multiply(
-                            a_tiles, stage, b_tiles, stage, a_row=row, accumulate=step > 0
-                        )
+                        sums.multiply(a_tiles, at, b_tiles, at, a_row=row, accumulate=step > 0)
                     hopper.wgmma_wait(pending=1)  # for the step before, whose stage is now free
                     if step > 0:
                         reader.release(behind=1)
@@ -81,15 +76,16 @@ def gemm(a: T.handle, b: T.handle, c: T.handle, blocks: T.int32) -> None:
         store.wait()
 
 
-def main(size: int = 4096) -> None:
+def main() -> None:
     """Check it, time it against cuBLAS, and trace it."""
     profiled = tp.profile(gemm, arch="sm_90a")
     if not torch.cuda.is_available():
-        return print("no GPU: built with and without probes, but not run")
+        print("no GPU: built with and without probes, but not run")
+        return
     blocks = torch.cuda.get_device_properties().multi_processor_count
 
     def inputs() -> tuple[list[torch.Tensor], int]:
-        case = [torch.randn(size, size, device="cuda", dtype=torch.bfloat16) for _ in "abc"]
+        case = [torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16) for _ in "abc"]
         return case, tensor_bytes(case)
 
     funcs = {
@@ -100,8 +96,8 @@ def main(size: int = 4096) -> None:
     print(bench(funcs, inputs, check=check))
     capture = profiled(*inputs()[0], blocks)
     capture.to_perfetto("hopper_gemm.pftrace")
-    return print(f"{capture.summary()}\n{capture.diagnose()}\nwrote hopper_gemm.pftrace")
+    print(f"{capture.summary()}\n{capture.diagnose()}\nwrote hopper_gemm.pftrace")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

@@ -35,6 +35,9 @@ def test_without_a_gpu_and_nothing_to_dump_it_fails():
     ("flags", "words"),
     [
         ("--n 100", "multiples of 8"),
+        ("--dtype fp8 --k 24", "multiples of 16"),
+        ("--dtype fp8 --layout nn", "only in --layout nt"),
+        ("--scales row", "need --dtype fp8"),
         ("--m 0", "from 1 to"),
         ("--shapes 1x2", "--shapes takes MxNxK"),
         ("--k 1e3", "--k takes N"),
@@ -77,3 +80,18 @@ def test_the_examples_build_with_and_without_probes(tmp_path):
         done = python(example, cwd=tmp_path, **NO_GPU)
         assert done.returncode == 0, done.stderr
         assert "no GPU: built" in done.stdout
+
+
+def test_the_suite_and_the_forms_become_problems():
+    import argparse
+
+    from tirx_prof.kernels import gemm_workload
+
+    parser = argparse.ArgumentParser()
+    gemm_workload.add_arguments(parser, forms=True)
+    flags = "--suite --shapes 1k 8x8x8 --layout nn --bias --activation relu"
+    problems = gemm_workload.problems(parser.parse_args(flags.split()))
+    assert len(problems) == 13
+    name = gemm_workload.workload(problems[11], {}, {}).name
+    assert name == "3000x5000x2504 bfloat16 nn bias relu"
+    assert list(gemm_workload.references(problems[0])) == ["cublas", "cublas fused"]
