@@ -27,7 +27,7 @@ def dtype_name(**tensors: torch.Tensor) -> str:
     """The one 16-bit type that the tensors share."""
     require_tensors(**tensors)
     dtypes = {tensor.dtype for tensor in tensors.values()}
-    if len(dtypes) != 1 or not dtypes <= _NAMES.keys():
+    if len(dtypes) != 1 or next(iter(dtypes)) not in _NAMES:
         found = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
         raise OperandError(f"all operands must be bfloat16, or all float16; {found}")
     return _NAMES[dtypes.pop()]

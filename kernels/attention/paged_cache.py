@@ -41,7 +41,7 @@ class PagedCache:
         self.byte_strides = tuple(stride * keys.element_size() for stride in keys.stride()[:3])
         if not torch.compiler.is_compiling():  # there, the operator does it when it runs
             self._check_tensors()
-            self.signature = repr((layout_of(keys), indptr.shape))
+            self.signature = repr((layout_of(keys), layout_of(values), indptr.shape))
         if check:
             self.check_table()
 

@@ -216,8 +216,8 @@ class Config:
     def flaw(self) -> str | None:
         """Why no kernel can be built from this, or None."""
         form = self.form
-        counts = (self.stages - 1, self.cluster, self.band, self.slabs, self.cluster_n, self.split)
-        if not all(isinstance(count, int) and count > 0 for count in (self.tile_n, *counts)):
+        counts = [value for name, value in vars(self).items() if name not in ("dtype", "form")]
+        if not all(isinstance(n, int) and n > 0 for n in counts) or self.stages < 2:
             return "there are at least 2 stages, and the other counts are positive integers"
         a_rows = self.tile_k if form.a_transposed else self.tile_m
         b_rows = self.tile_k if form.b_transposed else self.tile_n

@@ -172,6 +172,10 @@ def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | None) -> Plan:
         config = choose_config(problem, gpu.sm_count)
     elif config.dtype != dtype:
         raise OperandError(f"the config is for {config.dtype}, but the operands are {dtype}")
+    elif config.form.activation not in (None, form.activation) or (
+        config.form.bias and not form.bias
+    ):
+        raise OperandError("the config's form has a bias or an activation that the call lacks")
     config = dataclasses.replace(config, form=form)
     config.check()
     clusters = config.clusters(problem, gpu.sm_count)

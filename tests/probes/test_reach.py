@@ -51,7 +51,7 @@ def test_conditions_on_every_kind_of_index():
     assert [store in reach.unsure for store in stores] == [False] * 4 + [True, False]
 
 
-def test_in_a_loop_whole_warpgroups_may_part_without_doubt():
+def test_whole_warpgroups_that_part_are_told_from_warps():
     @T.prim_func
     def kernel(out: T.Buffer((3,), "int32"), n: T.int32):
         T.device_entry()
@@ -68,7 +68,8 @@ def test_in_a_loop_whole_warpgroups_may_part_without_doubt():
     (entry,) = device_entries("kernel", kernel)
     reach = Reach(entry.statement, 256)
     stores = [s for s in tvm_compat.walk(entry.statement) if isinstance(s, tirx.BufferStore)][-3:]
-    assert [reach.unsure.get(store) for store in stores] == [None, False, True]
+    assert [reach.unsure.get(store) for store in stores] == [False, False, True]
+    assert [store in reach.by_warpgroup for store in stores] == [True, False, True]
 
 
 def random_block(draw, depth, in_loop=False):

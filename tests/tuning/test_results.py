@@ -8,7 +8,7 @@ import torch
 import tirx_prof as tp
 from tests.support.commands import DATA
 from tests.tuning import subjects
-from tirx_prof.tuning import Tuning, load_tuning, store
+from tirx_prof.tuning import Trial, Tuning, load_tuning, store
 
 SAMPLE = DATA / "tuning-v1.json"
 
@@ -35,6 +35,8 @@ def test_times_taken_side_by_side_decide():
         ('"version": 1', '"version": 2', "upgrade tirx-prof"),
         ("tirx-prof tuning", "other", "does not hold the results"),
         ("}}", "", "cut short"),
+        ('"version": 1,', "", "no version"),
+        ('"time_us": 51', f'"time_us": {10**400}, "shared_bytes": 51', "damaged"),
         ('"hung"', '"timed"', "damaged"),
         ('"time_us": 51', '"time_us": -51', "damaged"),
         ('"trials"', '"trails"', "damaged"),
@@ -70,3 +72,19 @@ def test_each_card_source_and_problem_has_its_own_file(tmp_path):
     ]
     assert len(set(paths)) == len(paths)
     assert (path(), path(case=[square + 1])) == (paths[0], paths[3])
+    lambdas = [lambda: 1, lambda: 2, *(lambda n=n: n for n in (1, 2))]
+    assert len({path(kernel=function) for function in lambdas}) == 4
+
+
+@pytest.mark.parametrize(
+    ("status", "detail", "settled"),
+    [
+        ("hung", "no answer in 30 s", True),
+        ("hung", "no answer in 1 s", False),
+        ("failed", "while building: no answer in 30 s", False),
+        ("failed", "while building: its process ended (Killed)", False),
+        ("wrong", "in 3 of 9 elements", True),
+    ],
+)
+def test_a_failure_that_need_not_recur_is_tried_again(status, detail, settled):
+    assert store.is_settled(Trial("", "", status, detail), 30, 600) == settled

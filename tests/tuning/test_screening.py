@@ -8,7 +8,9 @@ import pytest
 import tirx_prof as tp
 from tests.support.commands import python
 from tests.tuning import subjects
+from tirx_prof.kernels import gemm
 from tirx_prof.tuning import screen
+from tirx_prof.tuning.services import build_config
 from tirx_prof.tuning.space import Space
 
 CELL = """
@@ -63,6 +65,19 @@ def test_a_kernel_from_a_notebook_reaches_the_workers(monkeypatch):
     trials = screen(cell["make"], [32, 64], "sm_90a", jobs=1)
     assert [trial.status for trial in trials] == ["built", "built"]
     assert trials[0].code != trials[1].code
+
+
+@pytest.mark.compiler
+def test_a_worker_builds_the_same_code_as_its_parent():
+    config = gemm.Config(tile_m=64, tile_n=64, split=2)
+    (trial,) = screen(gemm.make_kernel, [config], "sm_90a")
+    assert trial.code == build_config(gemm.make_kernel, config, "sm_90a")[1]
+
+
+def test_a_module_that_searches_on_import_does_not_multiply(tmp_path):
+    lines = ["from tirx_prof.tuning import screen", "def make(_): pass", "screen(make, [1])"]
+    (tmp_path / "eager.py").write_text("\n".join(lines))
+    assert "move the search into a function" in python("-c", "import eager", cwd=tmp_path).stderr
 
 
 def test_a_space_names_configs_by_what_differs():

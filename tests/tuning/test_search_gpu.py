@@ -1,5 +1,3 @@
-import time
-
 import pytest
 import torch
 
@@ -45,9 +43,8 @@ def test_it_outlives_every_fault_and_finds_the_fastest_that_is_right():
 
 def test_results_are_kept_until_the_code_changes(capsys):
     def search(space, extra=0):
-        started = time.monotonic()
-        tuned = tp.autotune(lambda n: double(cycles=n + extra), space, inputs, check=CHECK)
-        print(f"{time.monotonic() - started:.1f} s")
+        unseen = [extra]
+        tuned = tp.autotune(lambda n: double(cycles=n + unseen[0]), space, inputs, check=CHECK)
         lines = capsys.readouterr().err.splitlines()
         return tuned.config, sum(line.startswith("[") for line in lines)
 

@@ -7,6 +7,7 @@ import numpy as np
 from tvm import tirx
 
 from tirx_prof.codegen import tvm_compat
+from tirx_prof.codegen.arch import WARPGROUP_THREADS
 from tirx_prof.codegen.entries import DeviceEntry
 from tirx_prof.codegen.tvm_compat import Expr, Stmt
 from tirx_prof.errors import MarkerError
@@ -64,13 +65,17 @@ class Lanes:
     def doubtful_regions(self) -> set[str]:
         """Those that threads may pass which do not record."""
         reach, leaders = self.reach, [group.thread for group in self.groups]
-        return {
-            name
-            for statement, name in self._markers.items()
-            if not reach
-            or statement in reach.unsure
-            or (reach.of[statement].any() and not reach.of[statement][leaders].any())
-        }
+        if not reach:
+            return set(self._markers.values())
+
+        def is_doubtful(statement: Stmt) -> bool:
+            here = reach.of[statement]
+            if statement in reach.by_warpgroup:
+                recorded = {leader // WARPGROUP_THREADS for leader in leaders if here[leader]}
+                return not recorded.issuperset((np.flatnonzero(here) // WARPGROUP_THREADS).tolist())
+            return statement in reach.unsure or bool(here.any() and not here[leaders].any())
+
+        return {name for statement, name in self._markers.items() if is_doubtful(statement)}
 
     def _authors_leaders(self, reach: Reach) -> list[int]:
         operands, unit = self.marker.operands, LANE_THREADS.get(self.unit, 1)

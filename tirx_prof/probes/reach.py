@@ -67,13 +67,16 @@ class Reach:
     """`of[statement]` has a flag for each thread. A condition that is not known lets all through.
 
     `unsure` holds the statements under such a condition that may differ between threads, and for
-    each whether that condition stands outside all loops, as one that divides roles does.
+    each whether that condition stands outside all loops, as one that divides roles does. Those
+    that are also in `by_warpgroup` are unsure only in which whole warpgroups come there.
     """
 
     def __init__(self, entry: Stmt, threads: int) -> None:
         self.threads = np.arange(threads)
         self.of: dict[Stmt, Array] = {}
         self.unsure: dict[Stmt, bool] = {}
+        self.by_warpgroup: set[Stmt] = set()
+        self._by_warpgroup: set[Stmt] = set()  # the conditions behind those
         self._values: dict[Any, Value] = thread_ids(entry, self.threads)
         self._stores = collections.Counter(
             s.buffer for s in tvm_compat.walk(entry) if isinstance(s, tirx.BufferStore)
@@ -112,6 +115,8 @@ class Reach:
         self._paths[statement], self.of[statement] = own, own.threads
         if own.doubts:
             self.unsure[statement] = any(own.doubts.values())
+            if own.doubts.keys() <= self._by_warpgroup:
+                self.by_warpgroup.add(statement)
         self._define(statement)
         blocks, gone = tvm_compat.blocks_of(statement), path.threads & is_jump(statement)
         if isinstance(statement, tirx.IfThenElse):
@@ -131,7 +136,10 @@ class Reach:
         return gone
 
     def _branches(self, statement: Stmt, condition: Expr, path: _Path) -> list[_Path]:
-        *outcomes, varies = self._outcomes(condition)
+        *outcomes, spread = self._outcomes(condition)
+        varies = spread is not Unknown.UNIFORM
+        if spread is Unknown.BY_WARPGROUP:
+            self._by_warpgroup.add(statement)
         doubts = path.doubts | ({statement: not path.in_loop} if varies else {})
         return [_Path(path.threads & possible, doubts, path.in_loop) for possible in outcomes]
 
@@ -169,8 +177,8 @@ class Reach:
         else:
             self._values[buffer] = _join(self._values.get(buffer, Unknown.UNIFORM), value)
 
-    def _outcomes(self, condition: Expr) -> tuple[Array, Array, bool]:
-        """Where it may hold, where it may not, and whether an unknown part varies."""
+    def _outcomes(self, condition: Expr) -> tuple[Array, Array, Unknown]:
+        """Where it may hold, where it may not, and how an unknown part varies."""
         kind = type(condition).__name__
         if kind == "Not":
             holds, fails, varies = self._outcomes(condition.a)
@@ -180,15 +188,13 @@ class Reach:
         ):
             a, b = self._outcomes(condition.a), self._outcomes(condition.b)
             if kind.endswith("And"):
-                return a[0] & b[0], a[1] | b[1], a[2] or b[2]
-            return a[0] | b[0], a[1] & b[1], a[2] or b[2]
+                return a[0] & b[0], a[1] | b[1], _join(a[2], b[2])
+            return a[0] | b[0], a[1] & b[1], _join(a[2], b[2])
         value = self.value(condition)
         if isinstance(value, Unknown):
             everyone = np.ones(len(self.threads), bool)
-            # Each warpgroup records, so they may part in a loop; outside one, roles are unknown.
-            divides = value is Unknown.BY_WARPGROUP and not self._path.in_loop
-            return everyone, everyone, divides or value is Unknown.VARYING
-        return value != 0, value == 0, False
+            return everyone, everyone, value
+        return value != 0, value == 0, Unknown.UNIFORM
 
     def _evaluate(self, expression: Expr) -> Value:
         kind = type(expression).__name__

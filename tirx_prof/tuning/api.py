@@ -85,9 +85,13 @@ def autotune(
         return builds[trial.config]
 
     if not again and (kept := store.recall(path)):
-        # The files' text does not cover what they import, or a closure's values; the code does.
+        # The files' text does not cover what they import; the code does.
         best = within(kept, configs).ranked()[:1]
-        found = kept if best and built(best[0])[1] == best[0].code else found
+        if not best or built(best[0])[1] == best[0].code:
+            found = kept
+            for trial in within(kept, configs).trials.values():
+                if not (best and store.is_settled(trial, timeout_s, build_timeout_s)):
+                    del found.trials[trial.config]
     runner = Runner(gpu.index, input_factory, call, check, {"load": load, "cache": cache}, jobs + 1)
     builder = Builder(make_kernel, gpu.arch, allow_spills)
     with Search(configs, builder, jobs, build_timeout_s, progress) as search:
@@ -98,6 +102,12 @@ def autotune(
     if not own.ranked():
         raise BenchError(f"no config could be timed:\n{own}")
     best_trial = own.ranked()[0]
+    if built(best_trial)[1] != best_trial.code:
+        raise BenchError(
+            f"{best_trial.label} builds to other code here than in the worker that checked it. A "
+            "worker imports modules anew, so reload one that you edited, and put settings "
+            "into configs"
+        )
     time_us = own.final_us.get(best_trial.config, best_trial.time_us) or 0.0
     return Tuned(
         configs.configs[best_trial.config], built(best_trial)[0], time_us, own, search.path

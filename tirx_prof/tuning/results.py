@@ -100,7 +100,9 @@ def load_tuning(path: StrPath) -> Tuning:
         raise BenchError(f"{path} is cut short, or is not JSON: {error}") from None
     if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
         raise BenchError(f"{path} does not hold the results of a tirx-prof search")
-    if (version := content.pop("version", None)) not in range(1, VERSION + 1):
+    if type(version := content.pop("version", None)) is not int:
+        raise BenchError(f"{path} is damaged: it has no version")
+    if not 1 <= version <= VERSION:
         raise BenchError(
             f"{path} is in tuning format {version!r}, and this release reads formats up to "
             f"{VERSION}; upgrade tirx-prof"
@@ -111,7 +113,7 @@ def load_tuning(path: StrPath) -> Tuning:
         if not all(map(_is_time, tuning.final_us.values())):
             raise ValueError("a final time is not a positive number")
         str(tuning)  # reads every field that is ever shown
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise BenchError(f"{path} is damaged: {type(error).__name__} {error}") from None
     return tuning
 

@@ -32,11 +32,10 @@ _MOST_THREADS = 1024
 
 
 def build_config(make_kernel: Callable[..., Any], config: Any, arch: str) -> tuple[Artifact, str]:
-    """The build, and a digest of its device and host code."""
+    """The build, and a digest of its PTX and of its TIRx, which holds the host's part."""
     kernel = kernel_for(make_kernel, config)
     built = build(kernel, arch)
-    launches = repr([(k.threads, k.shared_bytes) for k in built.resources.values()])
-    return built, hashlib.sha256((built.ptx + launches).encode()).hexdigest()[:32]
+    return built, hashlib.sha256((built.ptx + kernel.script()).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)

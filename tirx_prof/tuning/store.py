@@ -16,7 +16,8 @@ from tirx_prof.codegen import cache
 from tirx_prof.codegen.errors import Error
 from tirx_prof.codegen.toolchain import find_toolchain
 from tirx_prof.errors import DataWarning
-from tirx_prof.tuning.results import VERSION, Tuning, load_tuning
+from tirx_prof.tuning.results import HUNG, VERSION, Trial, Tuning, load_tuning
+from tirx_prof.tuning.workers import TOO_SLOW, too_slow
 
 
 def path_for(blank: Tuning, functions: Iterable[Any]) -> Path:
@@ -27,6 +28,15 @@ def path_for(blank: Tuning, functions: Iterable[Any]) -> Path:
     key = cache.cache_key(vars(blank), tools, [_source(function) for function in functions])
     name = re.sub(r"\W+", "-", blank.kernel, flags=re.ASCII).strip("-")[:60]
     return cache.cache_folder() / "tuning" / f"{name}-{key}.json"
+
+
+def is_settled(trial: Trial, timeout_s: float, build_timeout_s: float) -> bool:
+    """Whether its fate would be the same again: not with another time limit, or more memory."""
+    if TOO_SLOW in trial.detail:
+        return trial.detail.endswith(
+            too_slow(timeout_s if trial.status == HUNG else build_timeout_s)
+        )
+    return not any(words in trial.detail for words in ("(Killed)", "out of memory"))
 
 
 def recall(path: Path) -> Tuning | None:
@@ -76,11 +86,17 @@ def describe_case(value: Any) -> str:
 
 
 def _source(function: Any) -> str:
+    """The text of its file, its place there, and the numbers and strings that it holds."""
     while isinstance(function, functools.partial):
         function = function.func
-    try:
-        name = inspect.getfile(inspect.unwrap(function))
-    except TypeError:  # None, a built-in function, or an object that can be called
+    function = inspect.unwrap(function)
+    code = getattr(function, "__code__", None)
+    if code is None:  # None, a built-in function, or an object that can be called
         return name_of(function)
-    linecache.checkcache(name)
-    return "".join(linecache.getlines(name))
+    held = [*(function.__defaults__ or ())]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not yet assigned
+            held.append(cell.cell_contents)
+    plain = [value for value in held if isinstance(value, int | float | str)]
+    linecache.checkcache(code.co_filename)
+    return repr((linecache.getlines(code.co_filename), [*code.co_positions()], plain))

@@ -25,7 +25,9 @@ import cloudpickle
 
 from tirx_prof.errors import BenchError
 
+TOO_SLOW = "no answer in"
 _START_S = 600.0
+_IN_WORKER = "TIRX_PROF_WORKER"
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     f"from {__name__} import serve; serve(int(sys.argv[2]), int(sys.argv[3]))"
@@ -66,6 +68,11 @@ class Worker:
     """
 
     def __init__(self, service: bytes) -> None:
+        if os.environ.get(_IN_WORKER):
+            raise BenchError(
+                "a worker imports the module that defines the kernel, and that starts a search "
+                "itself; move the search into a function or another module"
+            )
         self._service = service
         self._process: subprocess.Popen[bytes] | None = None
         self._started = False
@@ -88,7 +95,7 @@ class Worker:
                 return None
             else:
                 limit_s = self._limit_s if self._started else _START_S
-                result = Lost(True, f"no answer in {limit_s:g} s")
+                result = Lost(True, too_slow(limit_s))
         except (EOFError, OSError):
             result = Lost(False, self._cause_of_death())
         if isinstance(result, Lost):
@@ -111,6 +118,7 @@ class Worker:
             self._process = None
             self._pipe.close()
             self._log.close()
+            self._scratch.cleanup()
 
     def start(self) -> None:
         """Let the process load, ahead of its first task."""
@@ -118,6 +126,7 @@ class Worker:
             return
         self._pipe, theirs = multiprocessing.Pipe()
         self._log, self._started = tempfile.TemporaryFile(), False  # noqa: SIM115
+        self._scratch = tempfile.TemporaryDirectory(prefix="tirx-prof-", ignore_cleanup_errors=True)
         path = json.dumps([str(folder) for folder in sys.path])
         with theirs:
             self._process = subprocess.Popen(
@@ -125,6 +134,7 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
+                env=os.environ | {_IN_WORKER: "1", "TMPDIR": self._scratch.name},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
@@ -149,6 +159,11 @@ class Worker:
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - 300, 0))
         last = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         return "; ".join([f"its process ended (exit code {code})", *last])
+
+
+def too_slow(limit_s: float) -> str:
+    """Why a worker was killed."""
+    return f"{TOO_SLOW} {limit_s:g} s"
 
 
 def answers(workers: Sequence[Worker]) -> list[tuple[Worker, Any, Any]]:
