@@ -3,6 +3,7 @@ import torch
 
 import tirx_prof as tp
 from tests.support import subjects
+from tests.tuning.subjects import double, inputs
 from tirx_prof.cupti import CuptiError
 from tirx_prof.kernels import gemm, gemm_workload
 from tirx_prof.kernels.attention.workload import Decode, Prefill
@@ -81,3 +82,10 @@ def test_an_overflow_is_an_error_and_a_longer_period_mends_it(product):
 def test_an_idle_session_says_so():
     with pytest.warns(tp.DataWarning, match="nothing was sampled"), tp.SamplingSession():
         pass
+
+
+def test_a_capture_of_a_long_kernel_takes_a_longer_period():
+    profiled = tp.profile(double(cycles=600_000_000), auto=True)
+    samples = profiled(*inputs()[0], stalls=True).samples
+    assert samples.period_cycles > 512
+    assert samples.total > 1000
