@@ -40,6 +40,7 @@ def inputs() -> tuple[list[torch.Tensor], int]:
 
 
 if __name__ == "__main__":
+    # Two of these make no sense: one has too many threads, and one writes nothing.
     space = {"tile": [16, 32, 64], "rows": [4, 8, 32]}
     if torch.cuda.is_available():
         check = Check(lambda case: case[0].T, lambda case: case[1])
