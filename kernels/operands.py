@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from tirx_prof.codegen.arch import Gpu, require_gpu
 from tirx_prof.codegen.errors import Error
 
 ARCH = "sm_90a"
@@ -41,6 +42,13 @@ def gpu_index(**tensors: torch.Tensor) -> int:
         raise OperandError(f"all operands must be on one GPU; {found}")
     refuse_gradients(**tensors)
     return int(devices.pop().index)
+
+
+def hopper_of(**tensors: torch.Tensor) -> Gpu:
+    """The GPU of `gpu_index`, which must be able to run our kernels."""
+    gpu = require_gpu(gpu_index(**tensors))
+    gpu.check_runs(ARCH)
+    return gpu
 
 
 def refuse_gradients(**tensors: torch.Tensor) -> None:

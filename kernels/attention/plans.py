@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from tirx_prof.codegen.arch import Gpu, require_gpu
 from tirx_prof.codegen.artifact import Artifact
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.attention import decode_kernel, merge_kernel, prefill_kernel
@@ -107,7 +106,7 @@ def plan_prefill(
     operands.require_dense(q=q, k=k, v=v)
     if max(q.numel(), k.numel()) > _MOST_ELEMENTS:
         raise OperandError(f"q and k have at most {_MOST_ELEMENTS} elements each; split the batch")
-    gpu = _gpu(q=q, k=k, v=v, **_checked_output(q, out, q=q, k=k, v=v))
+    gpu = operands.hopper_of(q=q, k=k, v=v, **_checked_output(q, out, q=q, k=k, v=v))
     config = config or prefill_kernel.choose_config(dtype, head_dim, bool(causal))
     if not (q.numel() and k.numel()):
         return PrefillPlan(config, (), is_empty=True)
@@ -138,7 +137,7 @@ def plan_decode(
     batch, heads, head_dim = q.shape
     log2_scale = _log2_scale(scale, head_dim)
     operands.require_dense(q=q)
-    gpu = _gpu(q=q, **_checked_output(q, out, q=q), **cache.tensors)
+    gpu = operands.hopper_of(q=q, **_checked_output(q, out, q=q), **cache.tensors)
     config = config or decode_kernel.choose_config(dtype, head_dim)
     blocks, workers = config.launch(heads, cache.heads, gpu.sm_count)
     rows = 2 * workers * heads
@@ -200,9 +199,3 @@ def _checked_output(
     operands.require_dense(out=out)
     operands.require_apart(out, **inputs)
     return {"out": out}
-
-
-def _gpu(**tensors: torch.Tensor) -> Gpu:
-    gpu = require_gpu(operands.gpu_index(**tensors))
-    gpu.check_runs(ARCH)
-    return gpu

@@ -1,20 +1,17 @@
 """The torch functions, and the operator behind them."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import torch
 
 from tirx_prof.kernels import operands
-from tirx_prof.kernels.gemm.config import Config
+from tirx_prof.kernels.gemm.config import TILING, Config
 from tirx_prof.kernels.gemm.plan import Inputs, Plan, make_plan
 from tirx_prof.kernels.gemm.reference import reference
 from tirx_prof.kernels.operands import OperandError
 from tirx_prof.kernels.operators import Plans, define_operator, is_traced, layout, written_to
 
-# The fields of a config that the operator takes as a list; the operands decide the others.
-_TILING = tuple(f.name for f in dataclasses.fields(Config) if f.name not in ("dtype", "form"))
 _plans = Plans[Plan]()
 
 
@@ -40,7 +37,7 @@ def gemm(
         raise OperandError(f"config must be a Config, not {type(config).__name__}")
     if not is_traced(a, b):
         return _run(a, b, bias, activation, scale_a, scale_b, out_dtype, fast_accum, config, out)
-    tiling = None if config is None else [getattr(config, name) for name in _TILING]
+    tiling = None if config is None else [getattr(config, name) for name in TILING]
     dtype = out_dtype if out is None or out_dtype is not None else out.dtype
     result = _OPERATOR(a, b, bias, activation, scale_a, scale_b, dtype, bool(fast_accum), tiling)
     return written_to(out, result)
@@ -118,9 +115,9 @@ def _run(
 
 @functools.lru_cache(maxsize=256)
 def _config_of(dtype: torch.dtype, *tiling: int) -> Config:
-    if len(tiling) != len(_TILING):
-        raise OperandError(f"tiling lists {', '.join(_TILING)}; got {list(tiling)}")
-    fields: dict[str, Any] = dict(zip(_TILING, tiling, strict=True))
+    if len(tiling) != len(TILING):
+        raise OperandError(f"tiling lists {', '.join(TILING)}; got {list(tiling)}")
+    fields: dict[str, Any] = dict(zip(TILING, tiling, strict=True))
     return Config(str(dtype).removeprefix("torch."), **fields)
 
 

@@ -1,12 +1,14 @@
 """What a GEMM computes, and how a build divides it."""
 
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.hopper import ACTIVATIONS, ClusterSum, persistent_blocks
-from tirx_prof.kernels.hopper.shared import FP8, SLAB_BYTES, SLAB_COLUMNS
+from tirx_prof.kernels.hopper.shared import FP8, SLAB_BYTES, SLAB_COLUMNS, element_bytes
 from tirx_prof.kernels.operands import OperandError
+from tirx_prof.timing.protocol import require_choice
 
 TILE_M, TILE_K, CONSUMERS = 128, 64, 2  # those of the default config
 THREADS = 128 * (1 + CONSUMERS)
@@ -16,11 +18,7 @@ _LARGEST_CLUSTER = 8
 _SHARED_BYTES = 227 * 1024
 _SPARE_BYTES = 3 * 1024  # for barriers, and for a trace's records
 _STAGING_BYTES = 8 * 1024  # one buffer of one consumer
-
-
-def _require(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise OperandError(f"{name} is one of {', '.join(map(str, choices))}, not {value!r}")
+_require = functools.partial(require_choice, error=OperandError)
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class Problem:
     @property
     def element_bytes(self) -> int:
         """Of A and B."""
-        return 1 if self.dtype == FP8 else 2
+        return element_bytes(self.dtype)
 
     @property
     def alignments_bytes(self) -> tuple[int, int]:
@@ -216,7 +214,7 @@ class Config:
     def flaw(self) -> str | None:
         """Why no kernel can be built from this, or None."""
         form = self.form
-        counts = [value for name, value in vars(self).items() if name not in ("dtype", "form")]
+        counts = [getattr(self, name) for name in TILING]
         if not all(isinstance(n, int) and n > 0 for n in counts) or self.stages < 2:
             return "there are at least 2 stages, and the other counts are positive integers"
         a_rows = self.tile_k if form.a_transposed else self.tile_m
@@ -246,3 +244,7 @@ class Config:
             ),
         }
         return next((rule for rule, holds in rules.items() if not holds), None)
+
+
+# A config's whole numbers; a call's operands decide its other fields.
+TILING = tuple(f.name for f in fields(Config) if f.name not in ("dtype", "form"))

@@ -1,4 +1,4 @@
-"""From a call's operands to its launch: all checks but those of addresses, and the config."""
+"""From a call's operands to its launch: the checks, and the config."""
 
 import dataclasses
 import functools
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tirx_prof.codegen.arch import require_gpu
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.gemm.config import Config, Form, Problem
 from tirx_prof.kernels.gemm.model import choose_config
 from tirx_prof.kernels.gemm.tiled_gemm import build_kernel
 from tirx_prof.kernels.hopper import FP8
-from tirx_prof.kernels.operands import ARCH, TMA_ALIGNMENT_BYTES, OperandError
+from tirx_prof.kernels.operands import TMA_ALIGNMENT_BYTES, OperandError
 
 _LARGEST_STRIDE = (1 << 31) - 1
+_cached_config = functools.lru_cache(maxsize=4096)(choose_config)
 
 
 class Inputs(NamedTuple):
@@ -54,14 +54,14 @@ class Inputs(NamedTuple):
             raise OperandError(f"bias must be {(n,)}, not {tuple(self.bias.shape)}")
         Form(activation=self.activation)
         if torch.float8_e4m3fn in (a.dtype, b.dtype):
-            return self._check_fp8(results, (a if out is None else out).dtype)
+            return self._check_fp8(results)
         operands.dtype_name(a=a, b=b, **results)
         scaled = self.scale_a is not None or self.scale_b is not None
         if scaled or self.fast_accum or self.out_dtype not in (None, a.dtype):
             raise OperandError(f"scales, out_dtype and fast_accum are for {FP8}, not {a.dtype}")
         return a.dtype
 
-    def _check_fp8(self, results: dict[str, Any], given: torch.dtype) -> torch.dtype:
+    def _check_fp8(self, results: dict[str, Any]) -> torch.dtype:
         if self.a.dtype != self.b.dtype:
             raise OperandError(f"a is {self.a.dtype}, but b is {self.b.dtype}")
         for name, scale, matrix in (("a", self.scale_a, self.a), ("b", self.scale_b, self.b)):
@@ -73,7 +73,7 @@ class Inputs(NamedTuple):
                     f"scale_{name} is one float32, or one for each of the {rows} rows of {name}; "
                     f"got {found}"
                 )
-        dtype = self.out_dtype or (given if "out" in results else torch.bfloat16)
+        dtype = self.out_dtype or (results["out"].dtype if "out" in results else torch.bfloat16)
         if dtype not in operands.DTYPES.values():
             raise OperandError(f"the result is bfloat16 or float16, not {dtype}")
         for name, tensor in results.items():
@@ -151,8 +151,7 @@ def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | None) -> Plan:
     for name, tensor in inputs.tensors.items():
         if not tensor.is_meta and _overlaps(tensor, spans[name], out, spans["out"]):
             raise OperandError(f"out overlaps {name}")
-    gpu = require_gpu(operands.gpu_index(**tensors))
-    gpu.check_runs(ARCH)
+    gpu = operands.hopper_of(**tensors)
 
     if swapped:
         a, b, scale_b = b, a, inputs.scale_a
@@ -169,7 +168,7 @@ def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | None) -> Plan:
     dtype = FP8 if is_fp8 else operands.dtype_name(a=a)
     problem = Problem(len(a), len(b), a.shape[1], dtype, form, (a_bytes, b_bytes))
     if config is None:
-        config = choose_config(problem, gpu.sm_count)
+        config = _cached_config(problem, gpu.sm_count)
     elif config.dtype != dtype:
         raise OperandError(f"the config is for {config.dtype}, but the operands are {dtype}")
     elif config.form.activation not in (None, form.activation) or (

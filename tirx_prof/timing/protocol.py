@@ -4,6 +4,7 @@ import math
 import numbers
 from dataclasses import dataclass
 
+from tirx_prof.codegen.errors import Error
 from tirx_prof.errors import BenchError
 from tirx_prof.timing.statistics import FEWEST_ROUNDS
 
@@ -76,10 +77,12 @@ class Protocol:
         return "time limit" if elapsed_s >= patience * limit_s else None
 
 
-def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+def require_choice(
+    name: str, value: object, choices: tuple[object, ...], error: type[Error] = BenchError
+) -> None:
     """Raise unless an argument is one of these."""
     if value not in choices:
-        raise BenchError(f"{name} is one of {', '.join(choices)}, not {value!r}")
+        raise error(f"{name} is one of {', '.join(map(str, choices))}, not {value!r}")
 
 
 def require_number(name: str, value: object, least: int, kind: type) -> None:

@@ -167,18 +167,21 @@ class Report:
         ]
 
 
-def load_report(path: StrPath) -> Report:
-    """Read what `Report.save` or a program's `--json` wrote, or refuse it by name."""
+def read_json(path: StrPath, what: str, most_bytes: int) -> Any:
+    """The content of a file that should hold `what`, or a refusal that names the file."""
     try:
-        if Path(path).stat().st_size > _MOST_FILE_BYTES:
-            raise BenchError(
-                f"{path} is larger than any benchmark result ({text.size(_MOST_FILE_BYTES)})"
-            )
-        content = json.loads(Path(path).read_bytes())
+        if Path(path).stat().st_size > most_bytes:
+            raise BenchError(f"{path} is larger than any {what} ({text.size(most_bytes)})")
+        return json.loads(Path(path).read_bytes())
     except OSError as error:
         raise BenchError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise BenchError(f"{path} is cut short, or is not JSON: {error}") from None
+
+
+def load_report(path: StrPath) -> Report:
+    """Read what `Report.save` or a program's `--json` wrote, or refuse it by name."""
+    content = read_json(path, "benchmark result", _MOST_FILE_BYTES)
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise BenchError(f"{path} is not a tirx-prof benchmark result")
     if content.get("version") not in range(1, VERSION + 1):

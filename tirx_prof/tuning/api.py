@@ -86,10 +86,11 @@ def autotune(
 
     if not again and (kept := store.recall(path)):
         # The files' text does not cover what they import; the code does.
-        best = within(kept, configs).ranked()[:1]
+        known = within(kept, configs)
+        best = known.ranked()[:1]
         if not best or built(best[0])[1] == best[0].code:
             found = kept
-            for trial in within(kept, configs).trials.values():
+            for trial in known.trials.values():
                 if not (best and store.is_settled(trial, timeout_s, build_timeout_s)):
                     del found.trials[trial.config]
     runner = Runner(gpu.index, input_factory, call, check, {"load": load, "cache": cache}, jobs + 1)

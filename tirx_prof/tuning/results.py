@@ -5,12 +5,12 @@ import dataclasses
 import json
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from tirx_prof import text
 from tirx_prof.codegen.files import StrPath, write_text
 from tirx_prof.errors import BenchError
+from tirx_prof.timing.report import read_json
 
 FORMAT, VERSION = "tirx-prof tuning", 1
 BUILT, TIMED, WRONG, CRASHED, HUNG = "built", "timed", "wrong", "crashed", "hung"
@@ -90,14 +90,7 @@ class Tuning:
 
 def load_tuning(path: StrPath) -> Tuning:
     """Read the file of a search, or refuse it by name."""
-    try:
-        if Path(path).stat().st_size > _MOST_FILE_BYTES:
-            raise BenchError(f"{path} is larger than any search's results")
-        content = json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise BenchError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise BenchError(f"{path} is cut short, or is not JSON: {error}") from None
+    content = read_json(path, "search's results", _MOST_FILE_BYTES)
     if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
         raise BenchError(f"{path} does not hold the results of a tirx-prof search")
     if type(version := content.pop("version", None)) is not int:
