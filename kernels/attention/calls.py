@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 
-from tirx_prof.kernels import operands
+from tirx_prof.kernels import operands, scratch
+from tirx_prof.kernels.addresses import HeldAddress
 from tirx_prof.kernels.attention import plans
-from tirx_prof.kernels.attention.addresses import HeldAddress
 from tirx_prof.kernels.attention.paged_cache import MOST_TOKENS, PagedCache
-from tirx_prof.kernels.attention.plans import (
-    Config,
-)
+from tirx_prof.kernels.attention.plans import Config
 from tirx_prof.kernels.operands import TMA_ALIGNMENT_BYTES
 from tirx_prof.kernels.operators import Plans, layout
 
@@ -86,11 +84,14 @@ def run_decode(
         if fits and _is_in_order(q, keys, values, out) and (out is None or layout(out) == key[0]):
             result = torch.empty_like(q) if out is None else out
             lse = new_lse(q) if return_lse else None
-            scratch = torch.empty(plan.offsets[2], dtype=torch.float32, device=q.device)
             tensors = (q, keys, values, indptr, indices, last_page_len, result)
-            first, second = plan.arguments(tensors, lse, scratch)
-            plan.functions["decode"](*first)
-            plan.functions["merge"](*second)
+            start = scratch.take(4 * plan.offsets[2], plan.device)
+            try:
+                first, second = plan.arguments(tensors, lse, start)
+                plan.functions["decode"](*first)
+                plan.functions["merge"](*second)
+            finally:
+                scratch.release(start)
             return result if lse is None else (result, lse)
     except _NOT_AS_BEFORE:
         pass
@@ -138,7 +139,8 @@ def decode_call(
     if plan.is_empty:
         return Call(plan.config, {}, out.zero_(), lse.fill_(-math.inf))
     tensors = operands.detached((q, *cache.tensors.values(), out))
-    first, second = plan.arguments(tensors, lse, lse.new_empty(plan.offsets[2]), HeldAddress)
+    start = HeldAddress(lse.new_empty(plan.offsets[2]))
+    first, second = plan.arguments(tensors, lse, start, HeldAddress)
     return Call(plan.config, {"decode": first, "merge": second}, out, lse, cache)
 
 

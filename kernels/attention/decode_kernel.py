@@ -15,7 +15,7 @@ import tvm
 from tvm.script import tirx as T
 
 from tirx_prof.codegen.tvm_compat import Buffer, Expr, IRModule, PrimFunc
-from tirx_prof.kernels.attention.addresses import buffer_at
+from tirx_prof.kernels.addresses import buffer_at
 from tirx_prof.kernels.attention.merge_kernel import make_merge
 from tirx_prof.kernels.attention.token_line import STEP_TOKENS, TokenLine, partial_slot
 from tirx_prof.kernels.hopper import Accumulator, OnlineSoftmax, SharedTiles

@@ -5,7 +5,7 @@ import math
 from tvm.script import tirx as T
 
 from tirx_prof.codegen.tvm_compat import Buffer, Expr, PrimFunc
-from tirx_prof.kernels.attention.addresses import buffer_at
+from tirx_prof.kernels.addresses import buffer_at
 from tirx_prof.kernels.attention.token_line import TokenLine, partial_slot
 
 MERGE_WARPS = 16
@@ -49,8 +49,8 @@ def make_merge(dtype: str, head_dim: int) -> PrimFunc:
     @T.prim_func
     def merge(
         team: T.int32,
-        indptr: T.handle,
-        last_page_len: T.handle,
+        indptr: T.int64,
+        last_page_len: T.int64,
         page_size: T.int32,
         o: T.handle,
         slots: T.int32,
@@ -60,10 +60,10 @@ def make_merge(dtype: str, head_dim: int) -> PrimFunc:
     ) -> None:
         # It starts while decode still runs, and waits only where there is something to merge.
         T.func_attr({"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]})
-        batch, heads, bound_count = T.int32(), T.int32(), T.int32()
-        bounds = T.match_buffer(indptr, (bound_count,), "int32", align=4)
-        tails = T.match_buffer(last_page_len, (batch,), "int32", align=4)
+        batch, heads = T.int32(), T.int32()
         output = T.match_buffer(o, (batch, heads, head_dim), dtype, align=16)
+        bounds = buffer_at(indptr, (batch + 1,), "int32")
+        tails = buffer_at(last_page_len, (batch,), "int32")
         log_sums = buffer_at(lse, (batch, heads))
         partial_output = buffer_at(partial_o, (slots, heads, head_dim))
         partial_log_sums = buffer_at(partial_lse, (slots, heads))

@@ -56,6 +56,7 @@ class PrefillPlan(Plan):
 class DecodePlan(Plan):
     """Its scratch holds partial outputs, their log-sum-exps, and those that nobody asked for."""
 
+    device: int
     page_size: int
     team: int
     slots: int
@@ -65,17 +66,17 @@ class DecodePlan(Plan):
         self,
         tensors: tuple[torch.Tensor, ...],
         lse: torch.Tensor | None,
-        scratch: torch.Tensor,
+        start: int,
         address: Address = torch.Tensor.data_ptr,
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """Those of both kernels, for q, a `PagedCache`'s tensors and the output."""
+        """Those of both kernels, for q, a `PagedCache`'s tensors, the output and scratch."""
         q, keys, values, indptr, indices, last_page_len, out = tensors
-        start = address(scratch)
         whole = start + 4 * self.offsets[1] if lse is None else address(lse)
         sums = start + 4 * self.offsets[0]
-        shared = (indptr, last_page_len, self.page_size, out, self.slots, whole, start, sums)
-        own = (address(q), indices, address(keys), address(values))
-        return own + self.numbers + shared, (self.team, *shared)
+        shared = (self.page_size, out, self.slots, whole, start, sums)
+        own = (address(q), indices, address(keys), address(values), *self.numbers)
+        table = (address(indptr), address(last_page_len))  # the first function has checked them
+        return (*own, indptr, last_page_len, *shared), (self.team, *table, *shared)
 
 
 def check_prefill(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
@@ -145,6 +146,7 @@ def plan_decode(
         config,
         (*cache.byte_strides, cache.heads, log2_scale, blocks),
         is_empty=not (batch and len(cache.indices)),
+        device=gpu.index,
         page_size=cache.page_size,
         team=merge_kernel.merge_team(workers, max(batch, 1)),
         slots=2 * workers,

@@ -13,7 +13,7 @@ from typing import Any
 from tvm.script import tirx as T
 
 from tirx_prof.codegen.tvm_compat import Expr, PrimFunc
-from tirx_prof.kernels.attention.addresses import buffer_at
+from tirx_prof.kernels.addresses import buffer_at
 from tirx_prof.kernels.hopper import (
     Accumulator,
     OnlineSoftmax,
