@@ -12,6 +12,7 @@ import torch
 from tvm.script import tirx as T
 
 import tirx_prof as tp
+from tirx_prof.codegen.arch import require_gpu
 from tirx_prof.kernels import gemm, gemm_workload
 from tirx_prof.kernels.gemm_workload import Case
 from tirx_prof.kernels.operands import ARCH
@@ -62,7 +63,7 @@ def with_tvm_profiler(
     import tvm.tirx.bench  # noqa: F401  # needs Triton, and should say so outside the parser
 
     lanes = clusters * config.blocks_per_cluster * GROUPS
-    steps = -(-config.tiles(problem) // clusters) * config.steps(problem)
+    steps = -(-config.tiles(problem) // clusters) * config.steps(problem, require_gpu().sm_count)
     slots = 1 + lanes * (10 * steps + 2)
     records = torch.zeros(slots, dtype=torch.uint64, device="cuda")
     built = tp.build(gemm.make_kernel(config, lambda: TvmProfiler(slots, lanes)), ARCH)
@@ -91,14 +92,23 @@ def workload(
     return gemm_workload.workload(problem, modes, references)
 
 
+def counted_steps(config: gemm.Config, problem: gemm.Problem, sm_count: int) -> tuple[int, int]:
+    """Those of all producers, and of all consumers; one whose rows lie outside C takes none."""
+    each = config.split * config.parts(problem, sm_count) * config.steps(problem, sm_count)
+    down = -(-problem.m // (config.tile_m // config.consumers))
+    across = -(-problem.n // config.tile_n)
+    blocks = config.tiles(problem) * config.cluster * config.cluster_n
+    return each * blocks, each * (down * across if config.consumers > 1 else blocks)
+
+
 def audit(kernel: tp.Profiled, problem: gemm.Problem) -> str:
     """Raise unless the probes change no bit of the output and miss no k-step."""
     a, b, c = gemm_workload.make_case(problem)
     config, arguments = gemm.prepare(a, b, c)
     capture = kernel(*arguments)
-    steps = config.tiles(problem) * config.blocks_per_cluster * config.steps(problem)
-    counts = [capture.summary().row(region).count for region in ("load", "mma")]
-    if capture.lost or counts != [steps, config.consumers * steps]:
+    steps = counted_steps(config, problem, require_gpu().sm_count)
+    counts = tuple(capture.summary().row(region).count for region in ("load", "mma"))
+    if capture.lost or counts != steps:
         raise tp.BenchError(
             f"{capture.lost} records were lost; {counts} of {steps} steps were seen"
         )

@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import itertools
+import math
+import random
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,6 +29,9 @@ SUITE = (
 )
 _DEFAULT_EXTENT = 4096
 _FAST_FP8_TOLERANCE = 3e-2
+_RANDOM_EXTENTS = ((8, 16384), (128, 32768), (128, 32768))  # of M, N and K
+_RANDOM_VOLUMES = range(1 << 24, 1 << 38)
+_MOST_RANDOM_SHAPES = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, forms: bool = False) -> None:
@@ -36,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser, *, forms: bool = False) -> No
         group.add_argument(f"--{axis}", nargs="+", help=f"default: {_DEFAULT_EXTENT}")
     group.add_argument("--shapes", nargs="+", metavar="MxNxK", help="or one number for a cube")
     group.add_argument("--suite", action="store_true", help="twelve shapes such as models use")
+    group.add_argument("--random", type=int, metavar="COUNT", help="so many random shapes")
+    group.add_argument("--seed", type=int, default=0, help="of those shapes; default: 0")
     group.add_argument("--dtype", choices=[*DTYPE_NAMES, *["fp8"] * forms], default="bf16")
     if forms:
         group.add_argument(
@@ -48,9 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser, *, forms: bool = False) -> No
 
 
 def problems(arguments: argparse.Namespace) -> list[Problem]:
-    """Those of `--suite` and `--shapes`, and every combination of `--m`, `--n` and `--k`."""
+    """Those of `--suite`, `--shapes` and `--random`, and each combination of the axes' lists."""
     named = [*SUITE * getattr(arguments, "suite", False), *listed(arguments.shapes)]
     shapes = [extents(shape, "--shapes", "MxNxK", "N") for shape in named]
+    dtype = DTYPE_NAMES.get(arguments.dtype, FP8)
+    form = _form(arguments, dtype == FP8) if hasattr(arguments, "layout") else Form()
+    if getattr(arguments, "random", None) is not None:
+        shapes += _random_shapes(arguments.random, arguments.seed, dtype, form)
     axes = {axis: listed(getattr(arguments, axis)) for axis in "mnk"}
     if any(axes.values()) or not shapes:
         lists = (
@@ -58,8 +69,6 @@ def problems(arguments: argparse.Namespace) -> list[Problem]:
             for a, vs in axes.items()
         )
         shapes += map(list, itertools.product(*lists))
-    dtype = DTYPE_NAMES.get(arguments.dtype, FP8)
-    form = _form(arguments, dtype == FP8) if hasattr(arguments, "layout") else Form()
     distinct = dict.fromkeys(tuple((shape * 3)[:3]) for shape in shapes)
     return [_dense(Problem(m, n, k, dtype, form)) for m, n, k in distinct]
 
@@ -182,6 +191,23 @@ def _form(arguments: argparse.Namespace, is_fp8: bool) -> Form:
         column_scales=arguments.scales == "row",
         fast_accum=arguments.fast_accum,
     )
+
+
+def _random_shapes(count: int, seed: int, dtype: str, form: Form) -> list[list[int]]:
+    """Each extent is uniform in its logarithm. Half the shapes are round, as those of models."""
+    if not 1 <= count <= _MOST_RANDOM_SHAPES:
+        raise OperandError(f"--random must be from 1 to {_MOST_RANDOM_SHAPES}, not {count}")
+    draw, least = random.Random(seed), 16 if dtype == FP8 else 8
+    shapes: dict[tuple[int, ...], None] = {}
+    while len(shapes) < count:
+        multiples = draw.choice([(8, 128, 128), (8 if form.a_transposed else 1, least, least)])
+        shape = tuple(
+            round(low * (high / low) ** draw.random() / multiple) * multiple
+            for (low, high), multiple in zip(_RANDOM_EXTENTS, multiples, strict=True)
+        )
+        if math.prod(shape) in _RANDOM_VOLUMES:
+            shapes[shape] = None
+    return [list(shape) for shape in shapes]
 
 
 def _dense(problem: Problem) -> Problem:

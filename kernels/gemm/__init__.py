@@ -1,8 +1,17 @@
 """Matrix products on Hopper: `gemm` is `a @ b.T`, and `matmul` is `a @ b`."""
 
 from tirx_prof.kernels.gemm.api import gemm, matmul, prepare
-from tirx_prof.kernels.gemm.config import CONSUMERS, THREADS, TILE_K, TILE_M, Config, Form, Problem
-from tirx_prof.kernels.gemm.model import H100_SM_COUNT, candidates, choose_config, estimate_us
+from tirx_prof.kernels.gemm.config import (
+    CONSUMERS,
+    H100_SM_COUNT,
+    THREADS,
+    TILE_K,
+    TILE_M,
+    Config,
+    Form,
+    Problem,
+)
+from tirx_prof.kernels.gemm.model import candidates, choose_config, estimate_us
 from tirx_prof.kernels.gemm.tiled_gemm import build_kernel, make_kernel
 from tirx_prof.kernels.operands import ARCH, OperandError
 

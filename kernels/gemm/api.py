@@ -115,9 +115,9 @@ def _run(
 
 @functools.lru_cache(maxsize=256)
 def _config_of(dtype: torch.dtype, *tiling: int) -> Config:
-    if len(tiling) != len(TILING):
+    if len(tiling) not in (len(TILING) - 1, len(TILING)):  # the last may be left out
         raise OperandError(f"tiling lists {', '.join(TILING)}; got {list(tiling)}")
-    fields: dict[str, Any] = dict(zip(TILING, tiling, strict=True))
+    fields: dict[str, Any] = dict(zip(TILING, tiling, strict=False))
     return Config(str(dtype).removeprefix("torch."), **fields)
 
 

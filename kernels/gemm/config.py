@@ -12,9 +12,11 @@ from tirx_prof.timing.protocol import require_choice
 
 TILE_M, TILE_K, CONSUMERS = 128, 64, 2  # those of the default config
 THREADS = 128 * (1 + CONSUMERS)
+H100_SM_COUNT = 132
 TILE_HEIGHTS = (32, 64, 128, 192, 256)
 _LARGEST_EXTENT = (1 << 31) - 1024  # TMA's coordinates are 32-bit, and tiles reach past the edge
 _LARGEST_CLUSTER = 8
+_MOST_PARTS = 32
 _SHARED_BYTES = 227 * 1024
 _SPARE_BYTES = 3 * 1024  # for barriers, and for a trace's records
 _STAGING_BYTES = 8 * 1024  # one buffer of one consumer
@@ -104,6 +106,12 @@ class Config:
     cluster_n: int = 1  # blocks, side by side, that load one tile of A together
     split: int = 1  # blocks that each sum a part of K for one tile
     form: Form = _PLAIN
+    passes: int = 1  # with 2, blocks across the grid sum parts of K, and a second kernel adds those
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether a block sums all of K, for one tile after another."""
+        return self.split == self.passes == 1
 
     @property
     def tile_k(self) -> int:
@@ -128,7 +136,7 @@ class Config:
     @property
     def lead(self) -> int:
         """The steps by which the first of two consumers finishes ahead."""
-        return min(self.stages - 1, 3) if self.consumers == 2 and self.split == 1 else 0
+        return min(self.stages - 1, 3) if self.consumers == 2 and self.is_persistent else 0
 
     @property
     def consumers(self) -> int:
@@ -165,7 +173,7 @@ class Config:
     def defers_stores(self) -> bool:
         """Whether there are registers to hold a finished tile during the next one's first steps."""
         fits = self.sum_registers + self.tile_n // 4 <= self.most_sum_registers - 8
-        return fits and self.accumulators == self.split == 1
+        return fits and self.accumulators == 1 and self.is_persistent
 
     @property
     def stage_bytes(self) -> int:
@@ -186,18 +194,26 @@ class Config:
         return 2 if used <= _SHARED_BYTES - _SPARE_BYTES else 1
 
     def tiles(self, problem: Problem) -> int:
-        """The pieces of work, each for one cluster."""
+        """Each is the work of one cluster, or of one for each of its `parts`."""
         rows = -(-problem.m // (self.tile_m * self.cluster))
         return rows * -(-problem.n // (self.tile_n * self.cluster_n))
 
-    def steps(self, problem: Problem) -> int:
+    def parts(self, problem: Problem, sm_count: int = H100_SM_COUNT) -> int:
+        """How many clusters share a tile: in two passes, as many as fill the card."""
+        if self.passes == 1:
+            return 1
+        steps = -(-problem.k // self.tile_k)
+        most = min(max(self.resident_clusters(sm_count) // self.tiles(problem), 1), _MOST_PARTS)
+        return persistent_blocks(steps, most)
+
+    def steps(self, problem: Problem, sm_count: int = H100_SM_COUNT) -> int:
         """A block's, for each tile."""
-        return -(-problem.k // (self.tile_k * self.split))
+        return -(-problem.k // (self.tile_k * self.split * self.parts(problem, sm_count)))
 
     def clusters(self, problem: Problem, sm_count: int) -> int:
         """How many to launch."""
-        if self.split > 1:
-            return self.tiles(problem)
+        if not self.is_persistent:
+            return self.tiles(problem) * self.parts(problem, sm_count)
         return persistent_blocks(self.tiles(problem), self.resident_clusters(sm_count))
 
     def resident_clusters(self, sm_count: int) -> int:
@@ -233,6 +249,7 @@ class Config:
                 self.blocks_per_cluster <= _LARGEST_CLUSTER
                 and self.split in (1, self.blocks_per_cluster)
             ),
+            "passes is 1, or 2 without a split": self.passes <= (2 if self.split == 1 else 1),
             "each block of a cluster loads a multiple of 8 rows": a_rows % (8 * self.cluster_n) == 0
             and b_rows % (8 * self.cluster) == 0,
             "the sums must fit in registers": self.sum_registers <= self.most_sum_registers,

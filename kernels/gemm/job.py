@@ -7,9 +7,11 @@ from tvm.script import tirx as T
 
 from tirx_prof.codegen.tvm_compat import Buffer, Expr
 from tirx_prof.kernels.gemm.config import Config
+from tirx_prof.kernels.gemm.fused import Vectors
+from tirx_prof.kernels.gemm.parts import Parts
 from tirx_prof.kernels.hopper import (
-    FP8,
     ClusterSum,
+    Divisor,
     Pipeline,
     TensorMap,
     TileGrid,
@@ -17,20 +19,6 @@ from tirx_prof.kernels.hopper import (
     TileOrder,
     TileStore,
 )
-
-
-@T.meta_class
-class Vectors:
-    """Adds the scales and the bias to a kernel's arguments, so create it first."""
-
-    def __init__(self, config: Config, m: Expr, n: Expr) -> None:
-        form = config.form
-        if config.dtype == FP8:
-            self.scale_a = T.arg("scale_a", T.Buffer((T.int32(),), "float32", align=4))
-            self.scale_b = T.arg("scale_b", T.Buffer((T.int32(),), "float32", align=4))
-        if form.bias:
-            length = n if form.bias == "columns" else m
-            self.bias = T.arg("bias", T.Buffer((length,), config.out_dtype, align=2))
 
 
 @T.meta_class
@@ -43,7 +31,6 @@ class Job:
         A, B, C = matrices
         form, (m, k), n = config.form, A.shape, B.shape[0]
         self.config, self.vectors, self.m, self.n = config, vectors, m, n
-        self.k_steps = T.truncdiv(k - 1, config.tile_k * config.split) + 1
         self.a = TileLoader(
             A, config.tile_m, config.tile_k, transposed=form.a_transposed, sharers=config.cluster_n
         )
@@ -56,6 +43,12 @@ class Job:
         self.grid = TileGrid(rows, columns, config.band)
         # The sums of a split arrive in the stages, so such a cluster takes just one tile.
         self.clusters = rows * columns if config.split > 1 else clusters
+        self.k_steps = T.truncdiv(k - 1, config.tile_k * config.split) + 1
+        if config.passes > 1:
+            count = T.max(T.truncdiv(clusters, rows * columns), 1)
+            self.tiles, self.parts = Divisor(rows * columns), Parts(C, vectors, count)
+            self.clusters = rows * columns * count
+            self.k_steps = T.truncdiv(self.k_steps - 1, count) + 1
 
     def prefetch(self) -> None:
         """Fetch the tensor maps."""
@@ -71,6 +64,8 @@ class Block:
         config = job.config
         self.job, self.config, self.thread = job, config, thread
         self.part = index % config.split
+        if config.passes > 1:  # neighbours take the same part, and so read the same lines of L2
+            self.part = job.tiles.into(index // config.blocks_per_cluster)
         self._row_rank = index % config.cluster
         self._column_rank = index // config.cluster % config.cluster_n
         job.a.allocate(pool, config.stages)
@@ -86,7 +81,10 @@ class Block:
     def order(self) -> TileOrder:
         """Each role keeps its own; a variable that both use could only have a low register."""
         first = T.cuda.mov_sreg(32, "ctaid.x") // self.config.blocks_per_cluster
-        return self.job.grid.order(first, self.job.clusters)
+        grid = self.job.grid
+        if self.config.passes > 1:
+            first -= self.part * grid.rows * grid.columns
+        return grid.order(first, self.job.clusters)
 
     def corner(self, order: TileOrder) -> tuple[Expr, Expr]:
         """The first row and column of this block's tile."""

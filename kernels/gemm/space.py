@@ -9,6 +9,7 @@ from tirx_prof.kernels.gemm.config import Config, Form, Problem
 
 _MOST_STAGES = 12
 _NARROW_COLUMNS = 4096
+_IN_TWO_PASSES = {32: (32, 64), 64: (64, 128), 128: (64, 96, 128, 160, 256)}  # widths by height
 
 
 def space_for(problem: Problem) -> list[Config]:
@@ -35,13 +36,17 @@ def _space(dtype: str, form: Form, *, is_wide: bool) -> list[Config]:
 
 
 def _clustered(config: Config) -> Iterator[Config]:
-    """Alone; in pairs that share their larger operand; and with K split."""
+    """Alone; in pairs that share their larger operand; and with K split in either way."""
     yield config
     if min(config.tile_m, config.tile_n) >= 48 and config.tile_m + config.tile_n >= 160:
         is_tall = config.tile_m > config.tile_n
         yield dataclasses.replace(config, cluster=2 - is_tall, cluster_n=1 + is_tall)
     if config.tile_m <= 128 and config.tile_n in (32, 64, 128):
         yield from (dataclasses.replace(config, split=split) for split in (2, 4, 8))
+    if config.tile_n in _IN_TWO_PASSES.get(config.tile_m, ()):
+        yield dataclasses.replace(config, passes=2)
+    if config.tile_m == config.tile_n == 128:
+        yield dataclasses.replace(config, passes=2, cluster=2)
 
 
 def _band(config: Config, is_wide: bool) -> int:

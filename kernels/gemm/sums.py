@@ -1,56 +1,14 @@
 """A consumer's accumulators: the products into them, and their way into C."""
 
-import operator
 from typing import Any
 
 from tvm.script import tirx as T
 
-from tirx_prof.codegen.tvm_compat import Buffer, Expr
-from tirx_prof.kernels.gemm.job import Block, Job
-from tirx_prof.kernels.hopper import (
-    ACTIVATIONS,
-    FP8,
-    Accumulator,
-    ColumnValues,
-    RowValues,
-    TileStore,
-    held,
-    wgmma_batch,
-    wgmma_wait,
-    when,
-)
+from tirx_prof.codegen.tvm_compat import Expr
+from tirx_prof.kernels.gemm.fused import Fused
+from tirx_prof.kernels.gemm.job import Block
+from tirx_prof.kernels.hopper import Accumulator, TileStore, held, wgmma_batch, wgmma_wait, when
 from tirx_prof.kernels.hopper.wgmma import WARP_ROWS, WGMMA_ROWS
-
-
-@T.meta_class
-class Fused:
-    """Scales, bias and activation for a warp's `rows`. They load while the last products run."""
-
-    def __init__(self, job: Job, rows: list[Expr], column: Expr, lane: Expr) -> None:
-        config, form = job.config, job.config.form
-        self._activation = form.activation
-        self._steps: list[tuple[list[Any], Any]] = []
-
-        def of_rows(vector: Buffer) -> list[Any]:
-            return [RowValues(vector, row, lane) for row in rows]
-
-        def of_columns(vector: Buffer) -> list[Any]:
-            return [ColumnValues(vector, column, lane, config.tile_n)] * len(rows)
-
-        if config.dtype == FP8:
-            self._steps.append((of_rows(job.vectors.scale_a), operator.mul))
-            of_b = of_columns if form.column_scales else of_rows
-            self._steps.append((of_b(job.vectors.scale_b), operator.mul))
-        if form.bias:
-            of_bias = of_columns if form.bias == "columns" else of_rows
-            self._steps.append((of_bias(job.vectors.bias), operator.add))
-
-    def apply(self, index: int, accumulator: Accumulator) -> None:
-        """To the accumulator of `rows[index]`."""
-        for values, combine in self._steps:
-            values[index].apply(accumulator, combine)
-        if self._activation:
-            accumulator.apply(ACTIVATIONS[self._activation])
 
 
 @T.meta_class
@@ -59,7 +17,7 @@ class Sums:
 
     def __init__(self, block: Block, warp: Expr) -> None:
         config, count = block.config, block.config.accumulators
-        self._block, self._job, self._config = block, block.job, config
+        self._block, self._job, self.config = block, block.job, config
         self._warp, self._lane = warp, block.thread % 32
         self._all = [Accumulator(config.tile_n) for _ in range(count)]
         self._rows = [(warp // 4 * count + index) * WGMMA_ROWS for index in range(count)]
@@ -107,16 +65,20 @@ class Sums:
     def fetch(self, row: Expr, column: Expr) -> Fused:
         """Start loading what `write` needs."""
         rows = [row + self._warp_row(index) for index in range(len(self._all))]
-        return Fused(self._job, rows, column, self._lane)
+        return Fused(self._job.vectors, rows, column, self.config.tile_n, self._lane)
 
     def write(self, fused: Fused, row: Expr, column: Expr, has_next: Expr) -> None:
         """Store the tile, or leave that to the next tile's steps."""
-        config, mine = self._config, column < self._job.n
+        config, mine = self.config, column < self._job.n
         if config.split > 1:
             self._block.sum.add(self._all, self._warp, self._lane, self._has_rows(row, 0))
             mine = self._block.sum.owns(self._warp)
         for index, accumulator in enumerate(self._all):
             with when(T.And(mine, self._has_rows(row, index))):
+                if config.passes > 1:
+                    own = row + self._warp_row(index)
+                    self._job.parts.leave(accumulator, self._block.part, own, column, self._lane)
+                    continue
                 fused.apply(index, accumulator)
                 at = (row + self._rows[index], column)
                 if config.defers_stores:
@@ -130,7 +92,7 @@ class Sums:
 
     def _start(self, into: Accumulator, index: int, stage: Expr, accumulate: Expr) -> None:
         # Under a tile of fewer than 64 rows, wgmma reads what follows it, into unused rows.
-        form = self._config.form
+        form = self.config.form
         into.multiply(
             *(self._a, stage, self._b, stage),
             a_row=index * WGMMA_ROWS,
@@ -145,4 +107,4 @@ class Sums:
     def _has_rows(self, row: Expr, index: int) -> Expr:
         own = self._warp_row(index)
         inside = row + own < self._job.m
-        return T.And(inside, own < self._config.tile_m) if self._config.tile_m < 64 else inside
+        return T.And(inside, own < self.config.tile_m) if self.config.tile_m < 64 else inside

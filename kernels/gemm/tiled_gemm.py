@@ -9,7 +9,8 @@ from tvm.script import tirx as T
 from tirx_prof.codegen.artifact import Artifact
 from tirx_prof.codegen.tvm_compat import Expr, PrimFunc
 from tirx_prof.kernels.gemm.config import Config
-from tirx_prof.kernels.gemm.job import Block, Job, Vectors
+from tirx_prof.kernels.gemm.fused import Vectors
+from tirx_prof.kernels.gemm.job import Block, Job
 from tirx_prof.kernels.gemm.sums import Sums
 from tirx_prof.kernels.hopper import held, named_barrier, set_registers, wgmma_wait, when
 from tirx_prof.kernels.operands import ARCH
@@ -72,55 +73,74 @@ def _produce(block: Block, prof: CudaProfiler) -> None:
 
 
 @T.inline
+def _multiply(sums: Sums, ring: Any, lead: _Lead, steps: Expr, prof: CudaProfiler) -> None:
+    config, store = T.meta_var(sums.config), T.meta_var(sums.store)
+    if config.promotes:
+        sums.clear()
+    for step in T.serial(steps, unroll=False):
+        lead.hold(step)
+        with prof.region("wait full"):
+            ring.wait()
+        with prof.region("mma"):
+            if config.promotes:
+                sums.promote(ring)
+            else:
+                sums.multiply(ring.stage, accumulate=step > 0)
+                wgmma_wait(pending=1)
+                if step > 0:
+                    ring.release(behind=1)
+        ring.advance()
+        # The last tile leaves piece by piece while the tensor cores work on this one.
+        if config.defers_stores:  # noqa: SIM102
+            if store.pending():
+                with prof.region("store"):
+                    store.step()
+
+
+@T.inline
+def _stand_by(block: Block, warp: Expr, ring: Any, lead: _Lead, steps: Expr) -> None:
+    """For a warpgroup whose rows all lie outside C; products would only cost power."""
+    for step in T.serial(steps, unroll=False):
+        lead.hold(step)
+        ring.wait()
+        # No wgmma keeps the other warps up with the one that releases.
+        named_barrier("sync", _FIRST_IDLE_BARRIER + warp // 4, warpgroups=1)
+        ring.release()
+        ring.advance()
+    lead.hand_on()
+    if block.config.split > 1:
+        block.sum.stand_by()
+
+
+@T.inline
 def _consume(block: Block, warp: Expr, prof: CudaProfiler) -> None:
     config = T.meta_var(block.config)
     order = block.order()
     ring = block.pipeline.reader()
     sums = Sums(block, warp)
     sums.anchor()
-    store = T.meta_var(sums.store)
     steps = held(block.job.k_steps)
     while order.valid():
         with prof.region("tile", value=order.index):
             row, column = block.corner(order)
             order.advance()
             lead = _Lead(block, warp, T.Not(order.valid()))
-            wanted = sums.wanted(row, column)
-            if config.promotes:
-                sums.clear()
-            for step in T.serial(steps, unroll=False):
-                lead.hold(step)
-                with prof.region("wait full"):
-                    ring.wait()
-                with prof.region("mma"):
-                    if config.promotes:
-                        sums.promote(ring)
-                    else:
-                        if config.consumers == 1 or wanted != 0:
-                            sums.multiply(ring.stage, accumulate=step > 0)
-                        else:  # no wgmma keeps the other warps up with the one that releases
-                            named_barrier("sync", _FIRST_IDLE_BARRIER + warp // 4, warpgroups=1)
-                        wgmma_wait(pending=1)
-                        if step > 0:
-                            ring.release(behind=1)
-                ring.advance()
-                # The last tile leaves piece by piece while the tensor cores work on this one.
-                if config.defers_stores:  # noqa: SIM102
-                    if store.pending():
-                        with prof.region("store"):
-                            store.step()
-            with prof.region("epilogue"):
-                lead.hand_on()
-                if config.defers_stores:
-                    store.flush()
-                fused = sums.fetch(row, column)
-                if not config.promotes:
-                    wgmma_wait()
-                    sums.pin()
-                    ring.release(behind=1)
-                sums.write(fused, row, column, has_next=order.valid())
+            if config.consumers == 1 or sums.wanted(row, column) != 0:
+                _multiply(sums, ring, lead, steps, prof)
+                with prof.region("epilogue"):
+                    lead.hand_on()
+                    if config.defers_stores:
+                        sums.store.flush()
+                    fused = sums.fetch(row, column)
+                    if not config.promotes:
+                        wgmma_wait()
+                        sums.pin()
+                        ring.release(behind=1)
+                    sums.write(fused, row, column, has_next=order.valid())
+            else:
+                _stand_by(block, warp, ring, lead, steps)
     with prof.region("store"):
-        store.finish()
+        sums.store.finish()
 
 
 def _strides(transposed: bool) -> tuple[Expr, Expr]:
@@ -152,33 +172,36 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
         prof = profiler()
         job = Job(config, (A, B, C), vectors, clusters)
 
-        T.device_entry()
-        T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
-        index = T.cta_id([job.clusters * config.blocks_per_cluster])
-        if config.blocks_per_cluster > 1:
-            T.cta_id_in_cluster([config.blocks_per_cluster])
-        warp = T.warp_id([threads // 32])
-        thread = T.thread_id([threads])
-        if thread == 32:
-            job.prefetch()
-        pool = T.SMEMPool()
-        block = Block(job, pool, index, thread)
-        pool.commit()
-        block.pipeline.publish()
+        with T.attr({"tirx.device_entry": T.bool(True)}):
+            T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
+            index = T.cta_id([job.clusters * config.blocks_per_cluster])
+            if config.blocks_per_cluster > 1:
+                T.cta_id_in_cluster([config.blocks_per_cluster])
+            warp = T.warp_id([threads // 32])
+            thread = T.thread_id([threads])
+            if thread == 32:
+                job.prefetch()
+            pool = T.SMEMPool()
+            block = Block(job, pool, index, thread)
+            pool.commit()
+            block.pipeline.publish()
 
-        if warp < 4:
-            if config.consumers > 1:
-                set_registers(_registers(config)[0])
-            prof.role("producer")
-            if thread == 0:
-                _produce(block, prof)
-            if config.split > 1:
-                block.sum.stand_by()
-        else:
-            if config.consumers > 1:
-                set_registers(_registers(config)[1])
-            prof.role("consumer")
-            _consume(block, warp - 4, prof)
+            if warp < 4:
+                if config.consumers > 1:
+                    set_registers(_registers(config)[0])
+                prof.role("producer")
+                if thread == 0:
+                    _produce(block, prof)
+                if config.split > 1:
+                    block.sum.stand_by()
+            else:
+                if config.consumers > 1:
+                    set_registers(_registers(config)[1])
+                prof.role("consumer")
+                _consume(block, warp - 4, prof)
+        if config.passes > 1:
+            job.parts.add_up()
+            job.parts.scratch.release()
 
     return gemm
 

@@ -1,9 +1,11 @@
+import argparse
 import json
 
 import pytest
 
 from tests.support.commands import ROOT, python
 from tirx_prof.cli import main
+from tirx_prof.kernels import gemm_workload
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -41,6 +43,7 @@ def test_without_a_gpu_and_nothing_to_dump_it_fails():
         ("--m 0", "from 1 to"),
         ("--shapes 1x2", "--shapes takes MxNxK"),
         ("--k 1e3", "--k takes N"),
+        ("--random 0", "--random must be from 1"),
         ("--rounds 0", "rounds must be"),
         ("--trace no/folder/t", "there is no folder"),
         ("--json --dump-source", "stdout is kept for JSON"),
@@ -83,10 +86,6 @@ def test_the_examples_build_with_and_without_probes(tmp_path):
 
 
 def test_the_suite_and_the_forms_become_problems():
-    import argparse
-
-    from tirx_prof.kernels import gemm_workload
-
     parser = argparse.ArgumentParser()
     gemm_workload.add_arguments(parser, forms=True)
     flags = "--suite --shapes 1k 8x8x8 --layout nn --bias --activation relu"
@@ -95,3 +94,17 @@ def test_the_suite_and_the_forms_become_problems():
     name = gemm_workload.workload(problems[11], {}, {}).name
     assert name == "3000x5000x2504 bfloat16 nn bias relu"
     assert list(gemm_workload.references(problems[0])) == ["cublas", "cublas fused"]
+
+
+@pytest.mark.parametrize("flags", ["", "--dtype fp8", "--layout tn"])
+def test_random_shapes_follow_their_seed(flags):
+    parser = argparse.ArgumentParser()
+    gemm_workload.add_arguments(parser, forms=True)
+
+    def drawn(more):
+        return gemm_workload.problems(parser.parse_args(f"{flags} {more}".split()))
+
+    problems = drawn("--random 200")
+    assert len(problems) == 200
+    assert drawn("--random 20") == problems[:20]
+    assert not set(drawn("--random 20 --seed 1")) & set(problems)

@@ -60,10 +60,33 @@ def test_the_config_follows_the_problem_and_the_card():
     assert (config.tile_n, config.clusters(large, 132) * config.blocks_per_cluster) == (256, 128)
     assert choose_config(small).tiles(small) > 100
     assert choose_config(small, sm_count=16).tiles(small) <= 32
-    assert choose_config(Problem(16, 256, 16384)).split > 1
+    assert not choose_config(Problem(16, 256, 16384)).is_persistent
+    assert choose_config(Problem(640, 640, 16384)).passes == 2
+    assert choose_config(Problem(256, 256, 256)).passes == 1
     assert choose_config(Problem(4096, 4096, 4104)).blocks_per_cluster == 2
     viewed = Problem(1024, 4096, 1024, pitches_bytes=(2064, 2064))
     assert choose_config(viewed).cluster > choose_config(Problem(1024, 4096, 1024)).cluster
+
+
+def test_parts_fill_the_card_and_each_has_work():
+    draw, config = random.Random(0), Config(tile_n=128, passes=2)
+    assert config.clusters(Problem(640, 640, 16384), 132) == 5 * 25
+    for _ in range(500):
+        problem, sm_count = Problem(*(draw.randint(1, 3000) for _ in "mnk")), draw.randint(1, 150)
+        parts, part = config.parts(problem, sm_count), 64 * config.steps(problem, sm_count)
+        assert (parts - 1) * part < problem.k <= parts * part
+        assert parts == 1 or config.clusters(problem, sm_count) <= sm_count
+
+
+@pytest.mark.compiler
+def test_the_second_pass_is_a_kernel_of_the_same_function():
+    form = Form(bias="columns", activation="gelu")
+    built = build_kernel(Config(tile_n=128, passes=2, form=form))
+    assert (built.functions, len(built.resources)) == (("gemm",), 2)
+    assert built.resources.warnings == []
+    # TVM cannot pass one, but says so only at the launch.
+    assert not any("uint64_t " in line for line in built.cuda.splitlines() if "__global__" in line)
+    assert "passes is 1, or 2 without a split" in Config(tile_n=64, split=2, passes=2).flaw()
 
 
 def test_any_problem_gets_a_config_that_can_be_built():

@@ -1,11 +1,14 @@
 import dataclasses
+import gc
 import random
 
 import pytest
 import torch
 
 import tirx_prof as tp
+from bench.overhead import counted_steps
 from tests.support.products import FP8, assert_right, operands, random_options
+from tirx_prof.codegen.arch import require_gpu
 from tirx_prof.kernels.gemm import (
     Config,
     Problem,
@@ -19,6 +22,7 @@ from tirx_prof.kernels.gemm import (
 
 pytestmark = pytest.mark.gpu
 SHARES = 12
+TWO_PASSES = Config(tile_n=128, passes=2)
 
 
 def random_shape(draw, most=3000):
@@ -97,9 +101,39 @@ def test_out_may_be_other_columns_of_the_same_matrix():
     assert torch.equal(gemm(a, b[:, :64]), gemm(a, b[:, :64], out=out))
 
 
-def test_a_split_sum_repeats_bit_for_bit():
+@pytest.mark.parametrize("seed", range(6))
+def test_two_passes_with_random_layouts_types_and_epilogues(seed):
+    draw, dtype = random.Random(seed), [torch.bfloat16, torch.float16, FP8][seed % 3]
+    config = dataclasses.replace(TWO_PASSES, dtype=str(dtype).removeprefix("torch."))
+    for transposed_out in (False, True):
+        m, n, _ = random_shape(draw, 400)
+        m, n = (n, m) if transposed_out else (m, n)
+        flipped = [dtype != FP8 and draw.random() < 0.5 for _ in "ab"]
+        a, b = operands(m, n, draw.randint(500, 5000), dtype, flipped)
+        assert_right(a, b, transposed_out, config=config, **random_options(draw, a, b))
+
+
+def test_two_passes_keep_no_memory_and_share_none_between_streams():
+    pairs = [operands(200, 264, k) for k in (20_000, 20_008)]
+    expected = [gemm(*pair, config=TWO_PASSES) for pair in pairs]
+    outs, streams = [c.clone() for c in expected], [torch.cuda.Stream() for _ in pairs]
+    torch.cuda.synchronize()
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    for repeat in range(20):
+        for pair, out, stream in zip(pairs, outs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(0 if repeat else 20_000_000)
+                gemm(*pair, out=out, config=TWO_PASSES)
+    torch.cuda.synchronize()
+    assert torch.cuda.memory_allocated() == before
+    assert all(map(torch.equal, outs, expected))
+
+
+@pytest.mark.parametrize("way", [(8, 1), (1, 2)])
+def test_a_split_sum_repeats_bit_for_bit(way):
     a, b = operands(16, 256, 16384)
-    config = next(c for c in candidates(Problem(16, 256, 16384)) if c.split == 8)
+    config = next(c for c in candidates(Problem(16, 256, 16384)) if (c.split, c.passes) == way)
     first = assert_right(a, b, config=config)
     assert all(torch.equal(gemm(a, b, config=config), first) for _ in range(200))
 
@@ -139,19 +173,20 @@ def test_empty_operands():
     assert gemm(*operands(1, 8, 0), bias=bias, activation="relu").tolist() == [[0] * 5 + [1, 2, 3]]
 
 
-def test_on_the_current_stream_and_in_a_graph():
+@pytest.mark.parametrize("config", [None, TWO_PASSES], ids=["one pass", "two passes"])
+def test_on_the_current_stream_and_in_a_graph(config):
     a, b = operands(512, 512, 512)
-    expected = gemm(a, b)
+    expected = gemm(a, b, config=config)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         late = torch.zeros_like(a)
         torch.cuda._sleep(20_000_000)
         late.copy_(a)
-        assert torch.equal(gemm(late, b), expected)
+        assert torch.equal(gemm(late, b, config=config), expected)
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = gemm(a, b)
+        out = gemm(a, b, config=config)
     a *= 2
     graph.replay()
     assert torch.equal(out, 2 * expected)
@@ -167,15 +202,13 @@ def test_gradients_are_refused_unless_switched_off():
 
 
 @pytest.mark.parametrize("mode", ["trace", "summary"])
-@pytest.mark.parametrize("shape", [(2048, 4096, 1024), (16, 256, 8192)])
+@pytest.mark.parametrize("shape", [(2048, 4096, 1024), (16, 256, 8192), (520, 640, 16384)])
 def test_probes_change_no_bit_and_miss_no_step(shape, mode):
     a, b = operands(*shape)
     out = torch.full(shape[:2], float("nan"), device="cuda", dtype=a.dtype)
     config, arguments = prepare(a, b, out)
     summary = tp.profile(make_kernel(config), mode)(*arguments).summary()
     assert torch.equal(out, gemm(a, b))
-    problem = Problem(*shape)
-    steps = config.tiles(problem) * config.blocks_per_cluster * config.steps(problem)
-    assert summary.row("load", "producer").count == steps
-    assert summary.row("mma", "consumer").count == config.consumers * steps
+    counts = summary.row("load", "producer").count, summary.row("mma", "consumer").count
+    assert counts == counted_steps(config, Problem(*shape), require_gpu().sm_count)
     assert 0.5 < summary.row("tile").share <= 1

@@ -7,7 +7,7 @@ from tirx_prof.kernels.attention.workload import Decode
 from tirx_prof.kernels.gemm import Config, gemm, matmul
 
 pytestmark = pytest.mark.gpu
-CONFIG = Config(tile_n=128)
+CONFIG, TWO_PASSES = Config(tile_n=128), Config(tile_n=128, passes=2)
 
 
 def normal(*shape):
@@ -22,7 +22,7 @@ def layer(x, weight, bias, cache):
     q = gemm((x * 2)[:, 8:136], weight, bias=bias, activation="silu", config=CONFIG) / 16
     q = q.view(1, -1, 4, 64)
     attended, lse = prefill(q, q, q, causal=True, return_lse=True)
-    projected = matmul(attended.view(-1, 256), weight, config=CONFIG)
+    projected = matmul(attended.view(-1, 256), weight, config=TWO_PASSES)
     return -projected, lse, decode(attended[0, :3], cache)
 
 
@@ -44,6 +44,9 @@ def test_compiled_equals_eager(mode):
 def test_the_operators_pass_torchs_own_checks():
     a, q, operators = normal(64, 64), normal(3, 40, 4, 64), torch.ops.tirx_prof
     torch.library.opcheck(operators.gemm, (a, a.T, a[0], "relu"))
+    assert torch.equal(
+        operators.gemm(a, a, tiling=[128, 4, 1, 16, 128, 1, 1, 1]), gemm(a, a, config=CONFIG)
+    )
     torch.library.opcheck(operators.prefill_with_lse, (q, q, q, True, 0.5))
     torch.library.opcheck(operators.decode, (normal(3, 4, 64), *make_cache().tensors.values()))
     with pytest.raises(tp.Error, match="a needs a gradient"):

@@ -10,7 +10,7 @@ from tirx_prof.terminal import print_verdict, threshold_percent
 
 # By path, because a user's own bench.py would hide the package of that name.
 _PROGRAMS = Path(__file__).parents[2] / "bench"
-_NAMES = ("gemm", "attention", "overhead", "auto", "host", "export", "runner")
+_NAMES = ("gemm", "attention", "overhead", "auto", "host", "export", "runner", "calibrate")
 
 
 def add_commands(commands: Any) -> None:
