@@ -93,7 +93,7 @@ def autotune(
             for trial in known.trials.values():
                 if not (best and store.is_settled(trial, timeout_s, build_timeout_s)):
                     del found.trials[trial.config]
-    runner = Runner(gpu.index, input_factory, call, check, {"load": load, "cache": cache}, jobs + 1)
+    runner = Runner(gpu.index, input_factory, call, check, {"load": load, "cache": cache})
     builder = Builder(make_kernel, gpu.arch, allow_spills)
     with Search(configs, builder, jobs, build_timeout_s, progress) as search:
         search.time_with(runner, timeout_s, found, path)

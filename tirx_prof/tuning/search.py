@@ -21,6 +21,7 @@ from tirx_prof.tuning.workers import Lost, Worker, answers, pack
 
 _FINALISTS, _FINAL_MARGIN = 4, 1.05
 _ROUNDS_ALONE = 3
+_MOST_SAVING_SHARE = 0.05  # of the search's time; each save writes all trials
 
 
 class Search(contextlib.ExitStack):
@@ -35,6 +36,8 @@ class Search(contextlib.ExitStack):
         self._runner: Worker | None = None
         self._libraries: dict[str, Path] = {}
         self._warned: set[str] = set()
+        self._next_save_s = 0.0
+        self._is_saved = True
         self.found = Tuning("", "", "", "")
         self.path: Path | None = None
 
@@ -44,9 +47,10 @@ class Search(contextlib.ExitStack):
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tirx-prof-")))
         self._runner = Worker(pack(runner, "input_factory, call or check"))
         self.callback(self._runner.stop)
+        self.callback(lambda: None if self._is_saved else self._keep())
 
     def run(self, names: Sequence[str]) -> None:
-        """Find each one's fate, and keep it at once."""
+        """Find each one's fate, and keep it."""
         started = time.monotonic()
         if names and self._runner:
             self._runner.start()
@@ -116,7 +120,8 @@ class Search(contextlib.ExitStack):
             if runner and ready and runner.task is None:
                 trial = ready.popleft()
                 builds = self._builds([trial.config])
-                runner.give(trial, self._timeout_s, "time", builds, _ROUNDS_ALONE)
+                running = sum(builder.is_running for builder in builders)
+                runner.give(trial, self._timeout_s, "time", builds, _ROUNDS_ALONE, running)
             for worker, trial, answer in answers(workers):
                 if worker is runner:
                     yield self._timed(trial, answer)
@@ -126,6 +131,8 @@ class Search(contextlib.ExitStack):
                     ready.append(answer)
                 else:
                     yield answer
+        for builder in builders:
+            builder.stop()
 
     def _build(self, builder: Worker, name: str) -> None:
         trial, target = Trial(name, self._space.label(name), results.FAILED), None
@@ -151,12 +158,16 @@ class Search(contextlib.ExitStack):
         return dataclasses.replace(trial, status=results.TIMED, time_us=time_us)
 
     def _record(self, trial: Trial) -> None:
-        self.found.trials[trial.config] = trial
-        self._keep()
+        self.found.trials[trial.config], self._is_saved = trial, False
+        if time.monotonic() >= self._next_save_s:
+            self._keep()
 
     def _keep(self) -> None:
+        started = time.monotonic()
         if self.path and not store.keep(self.found, self.path):
             self.path = None
+        self._is_saved = True
+        self._next_save_s = started + (time.monotonic() - started) / _MOST_SAVING_SHARE
 
     def _say(self, message: str) -> None:
         if self._progress:

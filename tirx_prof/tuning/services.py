@@ -104,7 +104,6 @@ class Runner:
     call: Call
     check: Check | None
     options: Mapping[str, Any]
-    idle_processes: int  # the search's own, which may hold a context
 
     def start(self) -> None:
         """Do what is slow only once, and fails for all configs if for any."""
@@ -116,8 +115,10 @@ class Runner:
             self.check.expected(case)
         bench(lambda: torch.ones(1, device="cuda"), repeat=1, impls="all", **self.options)
 
-    def time(self, builds: Mapping[str, tuple[Any, Path]], rounds: int | None) -> Timing:
-        """Side by side, if there are several."""
+    def time(
+        self, builds: Mapping[str, tuple[Any, Path]], rounds: int | None, builders: int = 0
+    ) -> Timing:
+        """Side by side, if there are several. The search and its builders may hold contexts."""
         load = self.options["load"]
         funcs = {name: self._bound(*build) for name, build in builds.items()}
         options = {"check": self.check, "rounds": rounds, "impls": "all", **self.options}
@@ -130,7 +131,7 @@ class Runner:
                 ("is wrong", "gives shapes")
             )
             return Timing({}, WRONG if is_wrong else FAILED, why.removeprefix("is wrong "))
-        card = result["gpu"] | {"processes": result["gpu"]["processes"] - self.idle_processes}
+        card = result["gpu"] | {"processes": result["gpu"]["processes"] - 1 - builders}
         notes = [
             note for note in result["warnings"] if note not in card_warnings(result["gpu"], load)
         ]

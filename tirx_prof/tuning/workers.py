@@ -78,6 +78,11 @@ class Worker:
         self._started = False
         self.task: Any = None
 
+    @property
+    def is_running(self) -> bool:
+        """Whether it has a process."""
+        return self._process is not None
+
     def give(self, task: Any, limit_s: float, method: str, *arguments: Any) -> None:
         """Begin a call. `task` is only remembered."""
         self.task, self._limit_s = task, limit_s
