@@ -19,24 +19,27 @@ from tirx_prof.terminal import run_program
 from tirx_prof.timing.statistics import paired_ratio, turn_order
 
 CALLS = 100  # too few to fill the queue of launches, so the host never waits for the GPU
-PLAIN, WITH_OUT = "torch.mm(a, b)", "torch.mm(a, b, out=c)"
+PLAIN, WITH_OUT, LONG = "torch.mm(a, b)", "torch.mm(a, b, out=c)", "torch.mm(long, long.T)"
 
 
 def make_calls() -> dict[str, Callable[[], Any]]:
-    """On small operands, by their source text."""
+    """On small operands, by their source text. With the long K, the GEMM takes two passes."""
     a, b, c = torch.randn(3, 256, 256, device="cuda", dtype=torch.bfloat16).unbind()
-    bias = b[0].clone()
+    bias, long = b[0].clone(), torch.randn(128, 32768, device="cuda", dtype=a.dtype)
+    turned = long.T
     q, k, v = Prefill(1, 128, 4, 4, 128, "bfloat16", 128, False).make_case()
     cache, query = Decode(1, 128, 4, 4, 128, "bfloat16", 16).make_cache(), q[:, 0].clone()
     operators, tensors = torch.ops.tirx_prof, tuple(cache.tensors.values())
     return {
         PLAIN: lambda: torch.mm(a, b),
         WITH_OUT: lambda: torch.mm(a, b, out=c),
+        LONG: lambda: torch.mm(long, turned),
         "gemm(a, b)": lambda: gemm(a, b),
         "gemm(a, b, out=c)": lambda: gemm(a, b, out=c),
         'gemm(a, b, bias=bias, activation="gelu")': lambda: gemm(
             a, b, bias=bias, activation="gelu"
         ),
+        "gemm(long, long)": lambda: gemm(long, long),
         "matmul(a, b)": lambda: matmul(a, b),
         "prefill(q, k, v)": lambda: prefill(q, k, v),
         "decode(q, cache)": lambda: decode(query, cache),
@@ -56,6 +59,10 @@ def host_us(call: Callable[[], Any]) -> float:
     return (time.perf_counter() - started) / CALLS * 1e6
 
 
+def _peer(name: str) -> str:
+    return WITH_OUT if "out=" in name else LONG if "long" in name else PLAIN
+
+
 def main() -> int:
     """Run the program."""
     parser = argparse.ArgumentParser(prog="python -m bench.host", description=__doc__)
@@ -72,7 +79,7 @@ def main() -> int:
         [
             name,
             f"{statistics.median(own):.1f}",
-            f"{paired_ratio(times_us[WITH_OUT if 'out=' in name else PLAIN], own).value:.2f}x",
+            f"{paired_ratio(times_us[_peer(name)], own).value:.2f}x",
         ]
         for name, own in times_us.items()
     ]

@@ -86,8 +86,9 @@ def _multiply(sums: Sums, ring: Any, lead: _Lead, steps: Expr, prof: CudaProfile
                 sums.promote(ring)
             else:
                 sums.multiply(ring.stage, accumulate=step > 0)
-                wgmma_wait(pending=1)
+                # Without this branch, ptxas puts the release's arithmetic between the products.
                 if step > 0:
+                    wgmma_wait(pending=1)
                     ring.release(behind=1)
         ring.advance()
         # The last tile leaves piece by piece while the tensor cores work on this one.

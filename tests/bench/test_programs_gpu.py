@@ -73,3 +73,12 @@ def test_counters_and_stalls_stand_beside_the_reference(tmp_path):
         assert shown in done.stderr
     capture = tp.load(tmp_path / "c.tirxprof")
     assert capture.counters[0].name == capture.samples[0].name == "gemm_kernel"
+
+
+def test_the_model_can_be_fitted_to_this_card(tmp_path):
+    program = ("-m", "bench.calibrate")
+    done = python(*program, "time", "t.json", "--shapes", "256", "--configs", "2", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    done = python(*program, "fit", "t.json", cwd=tmp_path)
+    assert "launch_us: float = " in done.stdout, done.stderr
+    assert done.stdout.endswith("on 1 problems\n")

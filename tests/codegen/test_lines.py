@@ -33,6 +33,7 @@ def test_the_gemms_instructions_reach_their_lines_and_regions():
     assert places("HGMMA.64") == {("sums.multiply(", ("tile", "mma"))}
     assert places("TRYWAIT") == {
         ("ring.wait()", ("tile", "wait full")),
+        ("ring.wait()", ("tile",)),  # of a consumer that stands by
         ("ring.acquire()", ("wait empty",)),
     }
     assert sum(bool(it.frames) for it in instructions) > 0.95 * len(instructions)

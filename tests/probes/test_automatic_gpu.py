@@ -1,3 +1,4 @@
+import collections
 import re
 
 import numpy as np
@@ -83,10 +84,12 @@ def test_the_gemm_misses_no_step_and_changes_no_bit(mode, marked, cluster):
     a, b, c, blocks = fault.arguments()
     capture = tp.profile(kernel, mode, auto=True)(a, b, c, blocks)
     assert torch.equal(c, gemm.gemm(a, b, config=fault.config))
-    counts = {row.region.partition(" ")[2] or row.region: row.count for row in capture.summary()}
-    steps = 256 * 16
+    counts, steps = collections.Counter(), 256 * 16
+    for row in capture.summary():
+        counts[row.region.partition(" ")[2] or row.region] += row.count
     assert counts["ring.acquire()"] == steps
-    assert counts["ring.wait()"] == counts["wgmma_wait(pending=1)"] == 2 * steps
+    assert counts["ring.wait()"] == 2 * steps
+    assert counts["wgmma_wait(pending=1)"] == 2 * (steps - 256)
     assert counts["wgmma_wait()"] == 2 * 256
     assert counts["block.pipeline.publish()"] == 2 * blocks * cluster
     assert counts.get("mma") == (2 * steps if marked else None)
