@@ -28,9 +28,11 @@ Times = dict[gemm.Problem, dict[gemm.Config, float]]
 Numbers = NDArray[np.float64]
 _OF_EACH_KIND = 2
 _LEVEL_WEIGHT = 0.1  # an error that all configs of a problem share changes no choice
-_PRIOR_WEIGHT = 0.3  # keeps a constant where it is, unless the times tell of it
-_OUTLIER = 0.05
-_STEPS, _NUDGE = 12, 1e-2
+_PRIOR_WEIGHT = 0.15  # keeps a constant where it is, unless the times tell of it
+_SUITE_WEIGHT = 3  # shapes of models matter more than random ones
+_OUTLIER, _USUAL_US = 0.02, 20
+_LOSS_WEIGHT, _DECISIVENESS = 0.5, 150
+_STEPS, _NUDGE = 20, 3e-3
 
 
 def likely_configs(problem: gemm.Problem, sm_count: int, count: int) -> list[gemm.Config]:
@@ -75,18 +77,29 @@ def read_times(reports: Iterable[Report]) -> Times:
     return times
 
 
+def _misses(estimates_us: Numbers, times_us: Numbers) -> Numbers:
+    """For one problem: each estimate's error, and what the choice among them would lose."""
+    errors = np.log(estimates_us / times_us)
+    errors -= (1 - _LEVEL_WEIGHT) * errors.mean()
+    odds = (estimates_us.min() / estimates_us) ** _DECISIVENESS
+    loss = odds @ np.log(times_us / times_us.min()) / odds.sum()
+    tamed = errors / (1 + (errors / _OUTLIER) ** 2) ** 0.25
+    misses = np.array([*tamed, np.sqrt(_LOSS_WEIGHT * loss + _OUTLIER**2)], dtype=np.float64)
+    misses *= (times_us.min() / _USUAL_US) ** 0.25  # long calls are timed more exactly
+    return misses
+
+
 def fit(times: Times, sm_count: int, start: Constants = FITTED) -> Constants:
     """Damped least squares, on the logarithms of constants and times."""
     prior = np.log(dataclasses.astuple(start))
+    suite = gemm_workload.suite()
 
     def residuals(logs: Numbers) -> Numbers:
         constants, parts = Constants(*map(float, np.exp(logs))), [_PRIOR_WEIGHT * (logs - prior)]
         for problem, own in times.items():
-            errors = np.log(
-                [gemm.estimate_us(c, problem, sm_count, constants) / us for c, us in own.items()]
-            )
-            errors -= (1 - _LEVEL_WEIGHT) * errors.mean()
-            parts.append(errors / (1 + (errors / _OUTLIER) ** 2) ** 0.25)
+            estimates = [gemm.estimate_us(config, problem, sm_count, constants) for config in own]
+            weight = _SUITE_WEIGHT if problem in suite else 1
+            parts.append(weight * _misses(np.array(estimates), np.array([*own.values()])))
         return np.concatenate(parts)
 
     logs, unit = prior, np.eye(len(prior))
@@ -95,7 +108,7 @@ def fit(times: Times, sm_count: int, start: Constants = FITTED) -> Constants:
         slopes = np.stack([residuals(logs + _NUDGE * row) - now for row in unit], 1) / _NUDGE
         tries = [
             logs - np.linalg.solve(slopes.T @ slopes + damping * unit, slopes.T @ now)
-            for damping in (0, 0.1, 1, 10)
+            for damping in (0, 0.3, 3, 30)
         ]
         logs = min([logs, *tries], key=lambda tried: float(np.square(residuals(tried)).sum()))
     return Constants(*(float(f"{value:.3g}") for value in np.exp(logs)))

@@ -73,6 +73,12 @@ def problems(arguments: argparse.Namespace) -> list[Problem]:
     return [_dense(Problem(m, n, k, dtype, form)) for m, n, k in distinct]
 
 
+def suite() -> list[Problem]:
+    """The plain problems of `--suite`."""
+    shapes = ((extents(shape, "--suite", "MxNxK", "N") * 3)[:3] for shape in SUITE)
+    return [Problem(m, n, k) for m, n, k in shapes]
+
+
 def make_case(problem: Problem) -> Case:
     """Normal random operands, and a C to write."""
     m, n, k, form = problem.m, problem.n, problem.k, problem.form

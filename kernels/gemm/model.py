@@ -8,9 +8,11 @@ from tirx_prof.kernels.gemm.space import space_for
 from tirx_prof.kernels.hopper.shared import SLAB_BYTES
 from tirx_prof.kernels.hopper.wgmma import WGMMA_ROWS
 
+GAP_US = 1.0  # between two kernels; a caller waits for it, though CUPTI does not count it
 _CYCLES_PER_US = 1980
 _SECTOR_BYTES = 32
-GAP_US = 1.0  # between two kernels; a caller waits for it, though CUPTI does not count it
+_KEPT_BYTES = 20e6  # of an operand, by L2, while the other streams through
+_STEP_SHARPNESS = 10
 
 
 @dataclass(frozen=True)
@@ -21,34 +23,43 @@ class Constants:
     measurement.
     """
 
-    launch_us: float = 2.3
-    cluster_launch_us: float = 0.14
-    dram_bytes_per_us: float = 4.7e6
-    dram_sharpness: float = 3.3
-    l2_bytes_per_cycle_and_sm: float = 104.0
-    sm_bytes_per_cycle: float = 84.0
-    split_traffic: float = 2.5
-    unaligned_row_cycles: float = 2.8
-    straddling_share: float = 0.16
-    latency_cycles: float = 2160.0
-    multicast_latency_cycles: float = 200.0
-    lone_step_cycles: float = 50.0
+    launch_us: float = 2.35
+    cluster_launch_us: float = 0.171
+    largest_cluster_us: float = 0.637
+    dram_bytes_per_us: float = 5.09e6
+    dram_sharpness: float = 3.15
+    l2_bytes_per_cycle_and_sm: float = 126.0
+    sm_bytes_per_cycle: float = 102.0
+    shared_read_cycles: float = 0.374
+    shared_write_cycles: float = 1.26
+    split_traffic: float = 1.8
+    two_pass_traffic: float = 0.57
+    straddling_traffic: float = 0.309
+    unaligned_row_cycles: float = 3.45
+    straddling_share: float = 0.86
+    latency_cycles: float = 1160.0
+    busy_latency_cycles: float = 519.0
+    multicast_latency_cycles: float = 154.0
+    multicast_step_cycles: float = 6.81
+    lone_step_cycles: float = 30.1
     promotion_cycles: float = 350.0
     promotion_cycles_per_column: float = 1.05
-    tile_cycles: float = 2500.0
-    store_bytes_per_cycle: float = 14.0
-    exposed_store_share: float = 0.39
-    split_bytes_per_cycle: float = 7.3
-    scratch_bytes_per_cycle: float = 25.0
-    second_pass_us: float = 1.25
-    second_pass_bytes_per_us: float = 3.5e6
-    power: float = 1.07
-    power_of_operands: float = 0.3
-    power_of_row: float = 0.77
-    power_of_unaligned_row: float = 2.1
-    power_exponent: float = 0.38
-    power_exponent_later: float = 0.19
-    power_settling_us: float = 260.0
+    tile_cycles: float = 2220.0
+    store_bytes_per_cycle: float = 14.4
+    exposed_store_share: float = 0.854
+    deferred_store_share: float = 0.131
+    split_bytes_per_cycle: float = 12.0
+    scratch_bytes_per_cycle: float = 49.6
+    second_pass_us: float = 0.881
+    second_pass_bytes_per_us: float = 1.2e6
+    power: float = 1.05
+    power_of_padding: float = 0.924
+    power_of_operands: float = 0.51
+    power_of_row: float = 1.25
+    power_of_unaligned_row: float = 3.19
+    power_exponent: float = 0.263
+    power_exponent_later: float = 0.146
+    power_settling_us: float = 395.0
 
 
 FITTED = Constants()
@@ -68,87 +79,129 @@ def estimate_us(
     config: Config, problem: Problem, sm_count: int = H100_SM_COUNT, fit: Constants = FITTED
 ) -> float:
     """A call's time in a burst, with a cold L2."""
-    parts, steps = config.parts(problem, sm_count), config.steps(problem, sm_count)
-    tiles = config.tiles(problem) * parts
-    rounds = -(-tiles // config.resident_clusters(sm_count))
-    rows, columns = min(config.tile_m, problem.m), min(config.tile_n, problem.n)
-    loaded = (rows / config.cluster_n, columns / config.cluster)
-    unaligned = sum(map(_unaligned_rows, (fit, fit), loaded, problem.alignments_bytes))
-    active_share = tiles * config.blocks_per_cluster / rounds / sm_count
-    step = max(
-        _product_cycles(config, rows) + fit.lone_step_cycles * (config.consumers == 1),
-        _promotion_cycles(fit, config),
-        _load_cycles(fit, config, active_share * sum(loaded), unaligned),
-        (rows + columns) * config.slabs * SLAB_BYTES / fit.sm_bytes_per_cycle,
-    )
-    store = 2 * rows * columns / fit.store_bytes_per_cycle
-    if config.passes > 1:
-        store = 4 * rows * columns / fit.scratch_bytes_per_cycle
-    between = fit.tile_cycles + (0 if config.defers_stores else store * fit.exposed_store_share)
-    cycles = rounds * steps * step + (rounds - 1) * between
-    energy = parts * config.split * steps * _step_energy(fit, config, problem, unaligned)
-    cycles *= _clock_loss(fit, energy / sm_count, cycles)
-
-    # Limits that lie close together do not hide each other fully.
-    limits_us = (cycles / _CYCLES_PER_US, problem.bytes / fit.dram_bytes_per_us)
-    busy_us = math.pow(sum(us**fit.dram_sharpness for us in limits_us), 1 / fit.dram_sharpness)
-    sum_up = rounds * 4 * rows * config.tile_n * (1 - 1 / config.split) / fit.split_bytes_per_cycle
-    launch_us = fit.launch_us + fit.cluster_launch_us * (config.blocks_per_cluster > 1)
-    if config.passes > 1:
-        scratch_bytes = 4 * parts * problem.m * problem.n
-        launch_us += GAP_US + fit.second_pass_us + scratch_bytes / fit.second_pass_bytes_per_us
-    return launch_us + busy_us + (sum_up + store) / _CYCLES_PER_US
+    return _Call(config, problem, sm_count, fit).time_us()
 
 
-def _product_cycles(config: Config, rows: int) -> float:
-    """A step's. A narrow wgmma takes as long as reading its operands from shared memory."""
-    each = max(config.tile_n / 2, 16 + config.tile_n / 4)
-    return -(-rows // WGMMA_ROWS) * 4 * config.slabs * each
+class _Call:
+    """One config on one problem. Cycles are those of a block in a step, unless stated."""
+
+    def __init__(self, config: Config, problem: Problem, sm_count: int, fit: Constants) -> None:
+        self.config, self.problem, self.sm_count, self.fit = config, problem, sm_count, fit
+        self.parts, self.steps = config.parts(problem, sm_count), config.steps(problem, sm_count)
+        self.tiles = config.tiles(problem) * self.parts
+        self.rounds = -(-self.tiles // config.resident_clusters(sm_count))
+        self.rows, self.columns = min(config.tile_m, problem.m), min(config.tile_n, problem.n)
+        self.loaded = self.unaligned = self.straddling = 0.0
+        for rows, alignment_bytes in zip(
+            (self.rows / config.cluster_n, self.columns / config.cluster),
+            problem.alignments_bytes,
+            strict=True,
+        ):
+            straddling = rows * (1 - alignment_bytes / SLAB_BYTES)  # these lie across two lines
+            self.loaded += rows
+            self.straddling += straddling
+            within_sector = alignment_bytes < _SECTOR_BYTES
+            self.unaligned += rows if within_sector else straddling * fit.straddling_share
+
+    def time_us(self) -> float:
+        config, fit, rounds = self.config, self.fit, self.rounds
+        area = self.rows * self.columns
+        store = 2 * area / fit.store_bytes_per_cycle
+        if config.passes > 1:
+            store = 4 * area / fit.scratch_bytes_per_cycle
+        between = fit.tile_cycles + store * fit.exposed_store_share
+        if config.defers_stores:
+            between = fit.tile_cycles + store * fit.deferred_store_share
+        dram_us = self._dram_bytes() / fit.dram_bytes_per_us
+        cycles = rounds * self.steps * self._step_cycles(dram_us) + (rounds - 1) * between
+        cycles *= self._clock_loss(cycles)
+        busy_us = _joint(fit.dram_sharpness, cycles / _CYCLES_PER_US, dram_us)
+        sum_bytes = rounds * 4 * self.rows * config.tile_n * (1 - 1 / config.split)
+        end_us = (sum_bytes / fit.split_bytes_per_cycle + store) / _CYCLES_PER_US
+        return self._launches_us() + busy_us + end_us
+
+    def _launches_us(self) -> float:
+        config, fit = self.config, self.fit
+        time_us = fit.launch_us + fit.cluster_launch_us * (config.blocks_per_cluster > 1)
+        time_us += fit.largest_cluster_us * (config.blocks_per_cluster > 4)
+        if config.passes > 1:
+            scratch_bytes = 4 * self.parts * self.problem.m * self.problem.n
+            time_us += GAP_US + fit.second_pass_us + scratch_bytes / fit.second_pass_bytes_per_us
+        return time_us
+
+    def _step_cycles(self, dram_us: float) -> float:
+        config, fit = self.config, self.fit
+        rows, both = self._padded(self.rows), self.rows + self.columns
+        products = self._product_cycles(rows)
+        multicast = config.cluster * config.cluster_n > 1
+        dram_share = min(dram_us * _CYCLES_PER_US / (self.rounds * self.steps * products), 1)
+        latency = fit.latency_cycles + fit.busy_latency_cycles * dram_share**2
+        shared = fit.shared_read_cycles * rows * (1 + config.tile_n / WGMMA_ROWS)
+        shared += fit.shared_write_cycles * (both + fit.straddling_traffic * self.straddling)
+        return fit.multicast_step_cycles * multicast + _joint(
+            _STEP_SHARPNESS,
+            products + fit.lone_step_cycles * (config.consumers == 1),
+            self._promotion_cycles(),
+            self._l2_cycles(),
+            config.slabs * shared,
+            config.slabs * both * SLAB_BYTES / fit.sm_bytes_per_cycle,
+            config.slabs * self.unaligned * fit.unaligned_row_cycles,
+            (latency + fit.multicast_latency_cycles * multicast) / (config.stages - 1),
+        )
+
+    def _padded(self, rows: int) -> int:
+        """A consumer multiplies all of its rows, or none."""
+        each = WGMMA_ROWS * self.config.accumulators
+        return -(-rows // each) * each
+
+    def _product_cycles(self, rows: float) -> float:
+        """A narrow wgmma takes as long as reading its operands from shared memory."""
+        each = max(self.config.tile_n / 2, 16 + self.config.tile_n / 4)
+        return rows / WGMMA_ROWS * 4 * self.config.slabs * each
+
+    def _promotion_cycles(self) -> float:
+        """Of one consumer, if it waits for each product and then adds it."""
+        config, fit = self.config, self.fit
+        each = self._product_cycles(WGMMA_ROWS) + config.tile_n * fit.promotion_cycles_per_column
+        return config.promotes * (config.accumulators * each + fit.promotion_cycles)
+
+    def _l2_cycles(self) -> float:
+        """Neighbours that divide K read less in common than others do."""
+        config, fit = self.config, self.fit
+        apart = fit.split_traffic * math.sqrt(math.log2(config.split))
+        apart += fit.two_pass_traffic * (config.passes > 1)
+        rows = self.loaded * (1 + apart) + self.straddling * fit.straddling_traffic
+        active_share = self.tiles * config.blocks_per_cluster / self.rounds / self.sm_count
+        return active_share * rows * config.slabs * SLAB_BYTES / fit.l2_bytes_per_cycle_and_sm
+
+    def _dram_bytes(self) -> float:
+        """Each band reads B again, and each round its band of A, except for what L2 has kept."""
+        config, problem = self.config, self.problem
+        a, b = (rows * problem.k * problem.element_bytes for rows in (problem.m, problem.n))
+        bands = min(-(-problem.m // (config.band * config.tile_m * config.cluster)), self.rounds)
+        again = (bands - 1) * max(b - _KEPT_BYTES, 0)
+        return problem.bytes + again + (self.rounds - bands) * max(a / bands - _KEPT_BYTES, 0)
+
+    def _clock_loss(self, cycles: float) -> float:
+        """The clock falls as power rises, more so in a long call; so idle SMs give time back."""
+        fit = self.fit
+        energy = self.parts * self.config.split * self.steps * self._step_energy()
+        settled = 1 - math.exp(-cycles / _CYCLES_PER_US / fit.power_settling_us)
+        exponent = fit.power_exponent + fit.power_exponent_later * settled
+        return math.pow(max(fit.power * energy / self.sm_count / cycles, 1), exponent)
+
+    def _step_energy(self) -> float:
+        """Of a step on every tile, in cycles of a tensor core."""
+        config, fit, m = self.config, self.fit, self.problem.m
+        down, across = -(-m // config.tile_m), -(-self.problem.n // config.tile_n)
+        padded = max(self._padded(m), down * WGMMA_ROWS)
+        products = self._product_cycles(m + fit.power_of_padding * (padded - m))
+        products *= 1 + fit.power_of_operands * WGMMA_ROWS / config.tile_n
+        loads = fit.power_of_row * (self.rows + self.columns)
+        loads += fit.power_of_unaligned_row * self.unaligned
+        return across * (products + down * loads * config.slabs)
 
 
-def _promotion_cycles(fit: Constants, config: Config) -> float:
-    """A step of one consumer, if it waits for each product and then adds it."""
-    each = _product_cycles(config, WGMMA_ROWS) + config.tile_n * fit.promotion_cycles_per_column
-    return config.promotes * (config.accumulators * each + fit.promotion_cycles)
-
-
-def _unaligned_rows(fit: Constants, rows: float, alignment_bytes: int) -> float:
-    """A row that starts within a sector counts whole, and one across two lines in part."""
-    if alignment_bytes < _SECTOR_BYTES:
-        return rows
-    return rows * fit.straddling_share * (alignment_bytes < SLAB_BYTES)
-
-
-def _load_cycles(fit: Constants, config: Config, rows_per_sm: float, unaligned: float) -> float:
-    """A step's, by L2's rate, by TMA's on unaligned rows, and by what the stages keep in flight."""
-    # The neighbours in a split read nothing in common, as others do.
-    size_bytes = (
-        rows_per_sm * config.slabs * SLAB_BYTES * (fit.split_traffic if config.split > 1 else 1)
-    )
-    latency = fit.latency_cycles + fit.multicast_latency_cycles * (
-        config.cluster * config.cluster_n > 1
-    )
-    return max(
-        size_bytes / fit.l2_bytes_per_cycle_and_sm,
-        unaligned * config.slabs * fit.unaligned_row_cycles,
-        latency / (config.stages - 1),
-    )
-
-
-def _step_energy(fit: Constants, config: Config, problem: Problem, unaligned: float) -> float:
-    """Of a step on every tile, in cycles of a tensor core."""
-    rows, columns = min(config.tile_m, problem.m), min(config.tile_n, problem.n)
-    down, across = -(-problem.m // config.tile_m), -(-problem.n // config.tile_n)
-    products = _product_cycles(config, rows) * problem.m / (down * rows)
-    products *= 1 + fit.power_of_operands * WGMMA_ROWS / config.tile_n
-    loads = (
-        fit.power_of_row * (rows + columns) + fit.power_of_unaligned_row * unaligned
-    ) * config.slabs
-    return down * across * (products + loads)
-
-
-def _clock_loss(fit: Constants, energy_per_sm: float, cycles: float) -> float:
-    """The clock falls as power rises, more so in a long call; so idle SMs give some time back."""
-    settled = 1 - math.exp(-cycles / _CYCLES_PER_US / fit.power_settling_us)
-    exponent = fit.power_exponent + fit.power_exponent_later * settled
-    return math.pow(max(fit.power * energy_per_sm / cycles, 1), exponent)
+def _joint(sharpness: float, *limits: float) -> float:
+    """The largest, and more where others lie close to it: those do not hide each other fully."""
+    return math.pow(sum(limit**sharpness for limit in limits), 1 / sharpness)
