@@ -68,9 +68,10 @@ def read_times(reports: Iterable[Report]) -> Times:
             for name in entry.result["subjects"]:
                 tiling = dict(zip(TILING, map(int, name.split()), strict=True))
                 config = gemm.Config(dtype, form=gemm.Form(), **tiling)
+                config.check()
                 time_us = entry.result["impls"][name] + GAP_US * (config.passes - 1)
                 times.setdefault(gemm.Problem(m, n, k, dtype), {})[config] = time_us
-        except (ValueError, KeyError):
+        except (ValueError, KeyError, gemm.OperandError):
             raise BenchError(f"{entry.name!r} was not timed by bench.calibrate") from None
     if not times:
         raise BenchError("there are no times to fit")

@@ -16,6 +16,7 @@ from tirx_prof.terminal import run_program
 from tirx_prof.timing import program
 
 _CONFIGS_TUNED = 24
+_SHORT_US = 50  # below this, the gap between two passes, which CUPTI leaves out, could decide
 
 
 def ours(
@@ -44,7 +45,11 @@ def tuned_config(problem: gemm.Problem, say: Callable[[object], None]) -> gemm.C
         return case[2]
 
     work = gemm_workload.workload(problem, {}, {})
-    space = gemm.candidates(problem, require_gpu().sm_count)[:_CONFIGS_TUNED]
+    sm_count = require_gpu().sm_count
+    space = gemm.candidates(problem, sm_count)
+    if gemm.estimate_us(space[0], problem, sm_count) < _SHORT_US:
+        space = [config for config in space if config.passes <= space[0].passes]
+    space = space[:_CONFIGS_TUNED]
     tuned = tp.autotune(
         gemm.make_kernel, space, work.input_factory, check=work.check, call=call, key=work.name
     )

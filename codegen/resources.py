@@ -62,10 +62,11 @@ class KernelResources:
 
 
 class Resources(Mapping[str, KernelResources]):
-    """The kernels of a module by name. With one kernel, its fields can be read directly."""
+    """The kernels of a module by name. The fields of its `main` or only one are its own too."""
 
     def __init__(self, kernels: Mapping[str, KernelResources]) -> None:
         self._kernels = dict(sorted(kernels.items()))
+        self.main: str | None = None
 
     def __getitem__(self, name: str) -> KernelResources:
         return self._kernels[name]
@@ -79,6 +80,8 @@ class Resources(Mapping[str, KernelResources]):
     def __getattr__(self, field: str) -> object:
         if field.startswith("_"):
             raise AttributeError(field)
+        if self.main is not None:
+            return getattr(self[self.main], field)
         if len(self) != 1:
             raise AttributeError(f"there are {len(self)} kernels; write resources[name].{field}")
         return getattr(next(iter(self.values())), field)

@@ -3,13 +3,32 @@
 import torch
 from tvm.script import tirx as T
 
-from tirx_prof.codegen.tvm_compat import Buffer, Expr
+from tirx_prof.codegen.tvm_compat import Buffer, Expr, as_integer
+from tirx_prof.scratch import RELEASE_HOOK, TAKE_HOOK, register_hooks
 
 
 def buffer_at(address: Expr, shape: tuple[Expr, ...], dtype: str = "float32") -> Buffer:
     """In a kernel, before `T.device_entry()`."""
     pointer = T.handle(dtype, "global").ty
     return T.decl_buffer(shape, dtype, data=T.Bind(T.reinterpret(pointer, address)), align=4)
+
+
+@T.meta_class
+class Scratch:
+    """A `buffer` of `count` floats that a function takes for itself.
+
+    Create it on the host before the first kernel, and `release` it after the last.
+    """
+
+    def __init__(self, count: Expr) -> None:
+        register_hooks()
+        count = as_integer(count, "int64")
+        self._address = T.Bind(T.call_intrin("int64", "tirx.tvm_call_packed", TAKE_HOOK, 4 * count))
+        self.buffer = buffer_at(self._address, (count,))
+
+    def release(self) -> None:
+        """Once the kernels are launched."""
+        T.evaluate(T.call_packed(RELEASE_HOOK, self._address))
 
 
 class HeldAddress(int):

@@ -203,6 +203,8 @@ def _random_shapes(count: int, seed: int, dtype: str, form: Form) -> list[list[i
     """Each extent is uniform in its logarithm. Half the shapes are round, as those of models."""
     if not 1 <= count <= _MOST_RANDOM_SHAPES:
         raise OperandError(f"--random must be from 1 to {_MOST_RANDOM_SHAPES}, not {count}")
+    if seed < 0:
+        raise OperandError(f"--seed cannot be negative; got {seed}")
     draw, least = random.Random(seed), 16 if dtype == FP8 else 8
     shapes: dict[tuple[int, ...], None] = {}
     while len(shapes) < count:

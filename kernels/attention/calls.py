@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from tirx_prof.kernels import operands, scratch
+from tirx_prof import scratch
+from tirx_prof.kernels import operands
 from tirx_prof.kernels.addresses import HeldAddress
 from tirx_prof.kernels.attention import plans
 from tirx_prof.kernels.attention.paged_cache import MOST_TOKENS, PagedCache

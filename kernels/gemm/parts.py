@@ -4,10 +4,10 @@ from tvm.script import tirx as T
 
 from tirx_prof.codegen.arch import WARP_THREADS
 from tirx_prof.codegen.tvm_compat import Buffer, Expr, as_integer
+from tirx_prof.kernels.addresses import Scratch
 from tirx_prof.kernels.gemm.fused import Fused, Vectors
 from tirx_prof.kernels.hopper import Accumulator, when
 from tirx_prof.kernels.hopper.wgmma import WARP_ROWS
-from tirx_prof.kernels.scratch import Scratch
 
 _COLUMNS = 8  # a piece is 16 x 8: four registers in each thread of a warp
 _PIECE_FLOATS = WARP_ROWS * _COLUMNS

@@ -209,5 +209,7 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
 
 @functools.cache
 def build_kernel(config: Config) -> Artifact:
-    """The build that `gemm` runs."""
-    return build(make_kernel(config), ARCH)
+    """The build that `gemm` runs. The fields of its `resources` are the first kernel's."""
+    built = build(make_kernel(config), ARCH)
+    built.resources.main = "gemm_kernel"
+    return built

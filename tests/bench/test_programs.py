@@ -44,6 +44,7 @@ def test_without_a_gpu_and_nothing_to_dump_it_fails():
         ("--shapes 1x2", "--shapes takes MxNxK"),
         ("--k 1e3", "--k takes N"),
         ("--random 0", "--random must be from 1"),
+        ("--random 1 --seed -1", "--seed cannot be negative"),
         ("--rounds 0", "rounds must be"),
         ("--trace no/folder/t", "there is no folder"),
         ("--json --dump-source", "stdout is kept for JSON"),

@@ -84,6 +84,7 @@ def test_the_second_pass_is_a_kernel_of_the_same_function():
     built = build_kernel(Config(tile_n=128, passes=2, form=form))
     assert (built.functions, len(built.resources)) == (("gemm",), 2)
     assert built.resources.warnings == []
+    assert built.resources.registers == built.resources["gemm_kernel"].registers
     # TVM cannot pass one, but says so only at the launch.
     assert not any("uint64_t " in line for line in built.cuda.splitlines() if "__global__" in line)
     assert "passes is 1, or 2 without a split" in Config(tile_n=64, split=2, passes=2).flaw()

@@ -116,7 +116,7 @@ def test_two_passes_with_random_layouts_types_and_epilogues(seed):
 def test_two_passes_keep_no_memory_and_share_none_between_streams():
     pairs = [operands(200, 264, k) for k in (20_000, 20_008)]
     expected = [gemm(*pair, config=TWO_PASSES) for pair in pairs]
-    outs, streams = [c.clone() for c in expected], [torch.cuda.Stream() for _ in pairs]
+    outs, streams = [c * float("nan") for c in expected], [torch.cuda.Stream() for _ in pairs]
     torch.cuda.synchronize()
     gc.collect()
     before = torch.cuda.memory_allocated()

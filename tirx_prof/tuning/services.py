@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import tvm_ffi
 
+from tirx_prof import scratch
 from tirx_prof.codegen import tvm_compat
 from tirx_prof.codegen.arch import limits
 from tirx_prof.codegen.artifact import Artifact
@@ -109,6 +110,7 @@ class Runner:
         """Do what is slow only once, and fails for all configs if for any."""
         warnings.simplefilter("ignore", DataWarning)  # results hold them
         tvm_compat.load_cuda_runtime()
+        scratch.register_hooks()  # this process loads builds, and may never import their source
         torch.cuda.set_device(self.gpu_index)
         case, _ = make_case(self.input_factory)
         if self.check:
