@@ -77,7 +77,7 @@ def decode(
     tensors = (cache.keys, cache.values, cache.indptr, cache.indices, cache.last_page_len)
     if is_traced(q, cache.keys):
         return _written_to(out, _DECODE[1 if return_lse else 0](q, *tensors, scale))
-    return run_decode(q, *tensors, scale, return_lse, out, cache.signature)
+    return run_decode(q, *tensors, scale, return_lse, out)
 
 
 def prepare_prefill(

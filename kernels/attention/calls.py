@@ -1,20 +1,18 @@
 """Launches: a first call with all checks, and a repeated one with few."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tirx_prof import scratch
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.addresses import HeldAddress
 from tirx_prof.kernels.attention import plans
-from tirx_prof.kernels.attention.paged_cache import MOST_TOKENS, PagedCache
+from tirx_prof.kernels.attention.paged_cache import PagedCache
 from tirx_prof.kernels.attention.plans import Config
 from tirx_prof.kernels.operands import TMA_ALIGNMENT_BYTES
-from tirx_prof.kernels.operators import Plans, layout
+from tirx_prof.kernels.operators import Plans
 
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 _prefill_plans, _decode_plans = Plans[plans.PrefillPlan](), Plans[plans.DecodePlan]()
@@ -51,7 +49,8 @@ def run_prefill(
     """A repeated call leaves to the kernel's host code what that checks anyway."""
     try:
         plan = _prefill_plans[q.shape, k.shape, q.dtype, q.device, causal, scale]
-        if _is_in_order(q, k, v, out):
+        is_aligned = not (q.data_ptr() | k.data_ptr() | v.data_ptr()) % TMA_ALIGNMENT_BYTES
+        if is_aligned and _is_in_order(q, k, v, out):
             result = torch.empty_like(q) if out is None else out
             lse = new_lse(q) if return_lse else None
             plan.functions["prefill"](*plan.arguments((q, k, v, result), lse))
@@ -74,31 +73,22 @@ def run_decode(
     scale: float | None = None,
     return_lse: bool = False,
     out: torch.Tensor | None = None,
-    signature: Hashable = None,
 ) -> Result:
     """The same, for a `PagedCache`'s tensors."""
     key = None
     try:
-        key = (layout(q), signature or (layout(keys), layout(values), indptr.shape), scale)
+        key = (q.shape, keys.shape, q.dtype, q.get_device(), scale)
         plan = _decode_plans[key]
-        fits = 0 < indices.numel() * plan.page_size <= MOST_TOKENS
-        if fits and _is_in_order(q, keys, values, out) and (out is None or layout(out) == key[0]):
+        if _is_in_order(q, keys, values, out):
             result = torch.empty_like(q) if out is None else out
             lse = new_lse(q) if return_lse else None
-            tensors = (q, keys, values, indptr, indices, last_page_len, result)
-            start = scratch.take(4 * plan.offsets[2], plan.device)
-            try:
-                first, second = plan.arguments(tensors, lse, start)
-                plan.functions["decode"](*first)
-                plan.functions["merge"](*second)
-            finally:
-                scratch.release(start)
+            plan.launch(q, keys, values, indptr, indices, last_page_len, result, lse)
             return result if lse is None else (result, lse)
     except _NOT_AS_BEFORE:
         pass
     cache = PagedCache((keys, values), indptr, indices, last_page_len, check=False)
     plan = plans.plan_decode(q, cache, scale, out)
-    if not plan.is_empty:
+    if not (plan.is_empty or plan.is_watched):
         _decode_plans.keep(key, plan)
     return decode_call(plan, q, cache, out).run(return_lse)
 
@@ -106,13 +96,13 @@ def run_decode(
 def _is_in_order(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None
 ) -> bool:
-    """What no plan covers: addresses and gradients."""
-    addresses = q.data_ptr() | k.data_ptr() | v.data_ptr()
+    """What neither a plan nor host code covers: gradients, and the place of `out`."""
     has_gradient = q.requires_grad or k.requires_grad or v.requires_grad
     if out is not None:
+        operands.require_aligned(out=out)
         operands.require_apart(out, q=q, k=k, v=v)
-        addresses, has_gradient = addresses | out.data_ptr(), has_gradient or out.requires_grad
-    return not (addresses % TMA_ALIGNMENT_BYTES or (has_gradient and torch.is_grad_enabled()))
+        has_gradient = has_gradient or out.requires_grad
+    return not (has_gradient and torch.is_grad_enabled())
 
 
 def prefill_call(

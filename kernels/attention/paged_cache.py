@@ -4,7 +4,6 @@ import torch
 
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.operands import TMA_ALIGNMENT_BYTES, OperandError
-from tirx_prof.kernels.operators import layout as layout_of
 
 MOST_TOKENS = 1 << 30
 
@@ -17,8 +16,6 @@ class PagedCache:
     "HND", or a pair of keys and values without the 2. `check` reads the table back from the GPU
     once; without it, a page that does not exist is read out of bounds.
     """
-
-    signature: str | None = None  # all that a plan depends on, in a form that is quick to look up
 
     def __init__(
         self,
@@ -41,7 +38,6 @@ class PagedCache:
         self.byte_strides = tuple(stride * keys.element_size() for stride in keys.stride()[:3])
         if not torch.compiler.is_compiling():  # there, the operator does it when it runs
             self._check_tensors()
-            self.signature = repr((layout_of(keys), layout_of(values), indptr.shape))
         if check:
             self.check_table()
 

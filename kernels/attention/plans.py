@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import tvm_ffi
 
+from tirx_prof import scratch
 from tirx_prof.codegen.artifact import Artifact
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.attention import decode_kernel, merge_kernel, prefill_kernel
+from tirx_prof.kernels.attention.decode_entry import ENTRY, with_entry
 from tirx_prof.kernels.attention.paged_cache import PagedCache
 from tirx_prof.kernels.hopper.softmax import LOG2_E
 from tirx_prof.kernels.operands import ARCH, OperandError
@@ -77,6 +80,50 @@ class DecodePlan(Plan):
         own = (address(q), indices, address(keys), address(values), *self.numbers)
         table = (address(indptr), address(last_page_len))  # the first function has checked them
         return (*own, indptr, last_page_len, *shared), (self.team, *table, *shared)
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether `tirx-prof run` stands before each kernel's function, which `launch` skips."""
+        return not isinstance(self.functions["decode"], tvm_ffi.Function)
+
+    def launch(
+        self,
+        q: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        indptr: torch.Tensor,
+        indices: torch.Tensor,
+        last_page_len: torch.Tensor,
+        out: torch.Tensor,
+        lse: torch.Tensor | None,
+    ) -> None:
+        """Both kernels, on the current stream. Raises if a tensor's layout does not fit."""
+        sums, spare, end = self.offsets
+        start = scratch.take(4 * end, self.device)
+        try:
+            self.functions[ENTRY](
+                q,
+                keys,
+                values,
+                indptr,
+                indices,
+                last_page_len,
+                out,
+                q.data_ptr(),
+                keys.data_ptr(),
+                values.data_ptr(),
+                indptr.data_ptr(),
+                last_page_len.data_ptr(),
+                start + 4 * spare if lse is None else lse.data_ptr(),
+                start,
+                start + 4 * sums,
+                self.numbers[-2],
+                self.numbers[-1],
+                self.team,
+                self.slots,
+            )
+        finally:
+            scratch.release(start)
 
 
 def check_prefill(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
@@ -164,7 +211,10 @@ def make_kernel(config: Config) -> Any:
 @functools.cache
 def build_kernel(config: Config) -> Artifact:
     """The build that `prefill` or `decode` runs."""
-    return build(make_kernel(config), ARCH)
+    kernel = make_kernel(config)
+    if isinstance(config, decode_kernel.Config):
+        kernel = with_entry(kernel, config)
+    return build(kernel, ARCH)
 
 
 @functools.cache

@@ -32,6 +32,14 @@ except (TypeError, ValueError) as error:
 print(rows[0, 0].item(), x[0].item(), sys.argv[1:])
 sys.exit(7)
 """
+DECODES = """
+import torch
+from tirx_prof.kernels.attention import decode
+from tirx_prof.kernels.attention.workload import Decode
+cache = Decode(1, 500, 4, 4, 64, "bfloat16", 16).make_cache()
+for _ in range(3):
+    decode(torch.randn(1, 4, 64, device="cuda", dtype=torch.bfloat16), cache)
+"""
 RANKS = """
 import runpy, torch.distributed as dist
 dist.init_process_group("gloo")
@@ -68,6 +76,15 @@ def test_kernels_by_name_and_launches_by_number(tmp_path):
             capture = tp.load(tmp_path / "two.tirxprof")
         assert [(it.kernel[:5], it.blocks) for it in capture.trace.launches] == launches
         assert "scale" in capture.regions
+
+
+def test_a_repeated_decode_is_seen(tmp_path):
+    (tmp_path / "decodes.py").write_text(DECODES)
+    done = python(*RUN, "--kernel", "decode", "--launch", "3", "decodes.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    with warnings.catch_warnings(action="ignore"):
+        capture = tp.load(tmp_path / "decodes.tirxprof")
+    assert [it.kernel for it in capture.trace.launches] == ["decode_kernel"]
 
 
 def test_two_ranks_on_one_timeline(tmp_path):

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 import tirx_prof as tp
-from tirx_prof.kernels.attention import PagedCache, api, decode, prefill
+from tirx_prof.kernels.attention import PagedCache, api, decode, plans, prefill
 from tirx_prof.kernels.attention.reference import exact_decode, exact_prefill, unpaged
 
 pytestmark = pytest.mark.gpu
@@ -153,6 +153,49 @@ def test_decode(dtype, dim):
 def test_decode_of_empty_requests_only():
     out, lse = decode(normal(2, 4, 64), paged([0, 0], 2, 64), return_lse=True)
     assert (out.any(), lse.unique().tolist()) == (False, [-math.inf])
+
+
+@pytest.mark.parametrize(("page_size", "kv_heads"), [(16, 2), (1, 1)])
+def test_a_repeated_decode_gives_the_same_bits_in_either_layout(page_size, kv_heads, monkeypatch):
+    q, first = normal(2, 8, 64), paged([3000, 17], kv_heads, 64, page_size=page_size)
+    keys, values, *table = first.tensors.values()
+    turned = tuple(half.transpose(1, 2).contiguous() for half in (keys, values))
+    expected = api.prepare_decode(q, first).run(return_lse=True)
+    decode(q, first)
+    monkeypatch.delattr(plans, "plan_decode")  # so only the quick path can answer
+    held_bytes = torch.cuda.memory_allocated()
+    for cache in (first, PagedCache(turned, *table, "HND")):
+        torch.testing.assert_close(decode(q, cache, return_lse=True), expected, rtol=0, atol=0)
+        assert torch.equal(decode(q, cache, out=torch.empty_like(q)), expected[0])
+    assert torch.cuda.memory_allocated() == held_bytes
+
+
+def test_a_repeated_decode_still_checks_its_operands():
+    q, tensors = normal(2, 8, 64), paged([300, 17], 2, 64).tensors
+    keys, indptr = tensors["keys"], tensors["indptr"]
+    shifted = normal(keys.numel() + 1)[1:].view(keys.shape)
+    padded = normal(*keys.shape[:-1], 68)[..., :64]
+
+    def call(**changes):
+        return torch.ops.tirx_prof.decode(**{"q": q} | tensors | changes)
+
+    expected = call()
+    for changes, message in [
+        ({"q": normal(q.numel() + 1)[1:].view_as(q)}, "q is not aligned"),
+        ({"q": normal(2, 8, 128)[..., :64]}, "q has strides"),
+        ({"q": q.clone().requires_grad_()}, "q needs a gradient"),
+        ({"keys": shifted, "values": shifted}, "aligned to 16 bytes"),
+        ({"keys": padded, "values": padded}, "aligned to 16 bytes"),
+        ({"values": keys.contiguous()}, "same shape and strides"),
+        ({"values": keys.view(torch.float16)}, "values is torch.float16"),
+        ({"indptr": indptr[:2]}, "indptr has 2 entries"),
+        ({"indptr": indptr.long()}, "indptr must be"),
+        ({"indptr": indptr.cpu()}, "indptr is on cpu"),
+    ]:
+        with pytest.raises(tp.Error, match=message):
+            call(**changes)
+    assert not call(indices=indptr[:0], indptr=indptr * 0).any()
+    assert torch.equal(call(), expected)
 
 
 def test_a_graph_follows_a_page_table_that_changes():
