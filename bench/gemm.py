@@ -1,6 +1,7 @@
 """Our GEMM against cuBLAS: checked, timed with a cold L2, and traced on request."""
 
 import argparse
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from tirx_prof.terminal import run_program
 from tirx_prof.timing import program
 
 _CONFIGS_TUNED = 24
+_BANDS = (1, 2, 4, 8, 16, 32)
 _SHORT_US = 50  # below this, the gap between two passes, which CUPTI leaves out, could decide
 
 
@@ -36,8 +38,20 @@ def capture(problem: gemm.Problem, config: gemm.Config | None = None) -> tp.Capt
     return profiled(*arguments)
 
 
+def tuning_space(problem: gemm.Problem, sm_count: int) -> list[gemm.Config]:
+    """The configs that the model ranks first, and its choice in each other order of tiles."""
+    ranked = gemm.candidates(problem, sm_count)
+    first = ranked[0]
+    if gemm.estimate_us(first, problem, sm_count) < _SHORT_US:
+        ranked = [config for config in ranked if config.passes <= first.passes]
+    rows = -(-problem.m // (first.tile_m * first.cluster))
+    bands = {min(band, rows): band for band in (*_BANDS, first.band)}  # higher ones are all alike
+    others = [dataclasses.replace(first, band=b) for b in bands.values() if b != first.band]
+    return ranked[:_CONFIGS_TUNED] + others
+
+
 def tuned_config(problem: gemm.Problem, say: Callable[[object], None]) -> gemm.Config:
-    """The autotuner's choice among those that the model ranks first."""
+    """The autotuner's choice from `tuning_space`."""
     say(f"\ntuning {problem}")
 
     def call(built: tp.Artifact, config: gemm.Config, case: Case) -> torch.Tensor:
@@ -45,11 +59,7 @@ def tuned_config(problem: gemm.Problem, say: Callable[[object], None]) -> gemm.C
         return case[2]
 
     work = gemm_workload.workload(problem, {}, {})
-    sm_count = require_gpu().sm_count
-    space = gemm.candidates(problem, sm_count)
-    if gemm.estimate_us(space[0], problem, sm_count) < _SHORT_US:
-        space = [config for config in space if config.passes <= space[0].passes]
-    space = space[:_CONFIGS_TUNED]
+    space = tuning_space(problem, require_gpu().sm_count)
     tuned = tp.autotune(
         gemm.make_kernel, space, work.input_factory, check=work.check, call=call, key=work.name
     )

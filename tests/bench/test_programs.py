@@ -1,11 +1,14 @@
 import argparse
+import dataclasses
 import json
 
 import pytest
 
+from bench.gemm import tuning_space
 from tests.support.commands import ROOT, python
 from tirx_prof.cli import main
 from tirx_prof.kernels import gemm_workload
+from tirx_prof.kernels.gemm import Problem, choose_config
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -109,3 +112,13 @@ def test_random_shapes_follow_their_seed(flags):
     assert len(problems) == 200
     assert drawn("--random 20") == problems[:20]
     assert not set(drawn("--random 20 --seed 1")) & set(problems)
+
+
+@pytest.mark.parametrize(("m", "bands"), [(16, []), (512, [1, 2]), (2048, [1, 2, 4, 32])])
+def test_tuning_tries_each_order_of_the_first_config_once(m, bands):
+    problem = Problem(m, 4096, 4096)
+    space = tuning_space(problem, 132)
+    first = choose_config(problem, 132)
+    assert space[0] == first
+    alike = [it for it in space[1:] if dataclasses.replace(it, band=first.band) == first]
+    assert [it.band for it in alike] == bands
