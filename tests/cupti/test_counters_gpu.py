@@ -169,10 +169,11 @@ def test_passes_that_differ_or_end_early_are_refused(launch):
 
 
 def test_the_cache_is_as_asked(launch):
+    # Input and output have to fit in one half of an H100's L2.
     cold, warm = (
-        tp.count(lambda: launch(1 << 14), READ, cache=c)[0][READ] for c in ("cold", "warm")
+        tp.count(lambda: launch(1 << 12), READ, cache=c)[0][READ] for c in ("cold", "warm")
     )
-    assert cold == pytest.approx(1 << 24, rel=0.02)
+    assert cold == pytest.approx(1 << 22, rel=0.02)
     assert warm < cold / 4
 
 

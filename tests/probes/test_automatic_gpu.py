@@ -91,7 +91,7 @@ def test_the_gemm_misses_no_step_and_changes_no_bit(mode, marked, cluster):
     assert counts["ring.wait()"] == 2 * steps
     assert counts["wgmma_wait(pending=1)"] == 2 * (steps - 256)
     assert counts["wgmma_wait()"] == 2 * 256
-    assert counts["block.pipeline.publish()"] == 2 * blocks * cluster
+    assert counts["block.pipeline.publish()"] == 3 * blocks * cluster  # once in each lane
     assert counts.get("mma") == (2 * steps if marked else None)
 
 

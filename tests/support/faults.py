@@ -69,7 +69,8 @@ SLOW = {
     "tuned": Fault((4096, 4096, 4096)),
     "few-stages": Fault((4224, 4096, 2048), config=gemm.Config(stages=2)),
     "serial-epilogue": Fault((8448, 8192, 256), after(TileStore, "take", TileStore.finish)),
-    "133-tiles": Fault((133 * 128, 256, 1024), blocks=132),
+    # In one column, these tiles would also wait for DRAM.
+    "133-tiles": Fault((19 * 128, 7 * 256, 1024), blocks=132),
     "slow-block": Fault(
         ONE_WAVE, after(pipeline.Reader, "wait", spin_if(lambda b, _: b == SLOW_BLOCK, 2000))
     ),
