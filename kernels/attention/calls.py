@@ -73,8 +73,9 @@ def run_decode(
     scale: float | None = None,
     return_lse: bool = False,
     out: torch.Tensor | None = None,
+    signature: object = None,
 ) -> Result:
-    """The same, for a `PagedCache`'s tensors."""
+    """The same, for a `PagedCache`'s tensors. Its `signature` may be given, but is not needed."""
     key = None
     try:
         key = (q.shape, keys.shape, q.dtype, q.get_device(), scale)

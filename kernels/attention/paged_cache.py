@@ -4,6 +4,7 @@ import torch
 
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.operands import TMA_ALIGNMENT_BYTES, OperandError
+from tirx_prof.kernels.operators import layout as layout_of
 
 MOST_TOKENS = 1 << 30
 
@@ -46,6 +47,13 @@ class PagedCache:
         """All of them, by name."""
         names = ("keys", "values", "indptr", "indices", "last_page_len")
         return {name: getattr(self, name) for name in names}
+
+    @property
+    def signature(self) -> str | None:
+        """Equal for caches with the same layouts and number of requests; None while compiling."""
+        if torch.compiler.is_compiling():
+            return None
+        return repr((layout_of(self.keys), layout_of(self.values), self.indptr.shape))
 
     def check_table(self) -> None:
         """Raise unless the page table describes pages and tokens that exist."""

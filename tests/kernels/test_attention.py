@@ -149,3 +149,7 @@ def test_a_missing_flashinfer_names_its_install_command(monkeypatch):
     with pytest.raises(tp.Error, match="pip install flashinfer-python"):
         references["flashinfer-fa3"]()
     assert callable(references["cudnn"]())
+
+
+def test_a_signature_tells_layouts_apart():
+    assert cache().signature == cache().signature != cache(layout="HND").signature
