@@ -20,6 +20,7 @@ from tirx_prof.kernels.hopper import (
     Pipeline,
     SharedTiles,
     TensorMap,
+    TileOrder,
     TileStore,
     Turns,
     persistent_blocks,
@@ -81,38 +82,35 @@ class _Sizes:
 
 
 @T.meta_class
-class _TileScheduler:
-    """Walks a block's tiles. Those of one head run at the same time, and share its keys in L2.
+class _Tiles:
+    """A block's tiles of queries, with the keys that each sees.
 
-    Causal tiles differ in length, so they come in units of two: a long one of one head, and the
-    correspondingly short one of the next.
+    The tiles of one head run at the same time, and share its keys in L2. Causal tiles differ in
+    length, so they come in units of two: a long one of one head, and a short one of the next.
     """
 
     def __init__(self, config: Config, sizes: _Sizes) -> None:
         self._config, self._sizes = config, sizes
-        self._unit, self._second = T.local_scalar("int32"), T.local_scalar("int32")
-        self.batch, self.head = T.local_scalar("int32"), T.local_scalar("int32")
         self.first_query, self.key_blocks = T.local_scalar("int32"), T.local_scalar("int32")
 
-    @T.inline
     def start(self) -> None:
-        self._unit = T.cuda.mov_sreg(32, "ctaid.x")
-        self._second = 0
-        self._locate()
+        sizes = self._sizes
+        self._order = TileOrder(
+            *(sizes.queries, sizes.heads, T.cuda.mov_sreg(32, "ctaid.x"), sizes.blocks),
+            band=None,
+            tile_rows=self._config.tile_queries,
+            groups=sizes.batch,
+            unit_tiles=sizes.unit_tiles,
+        )
+        self.batch, self.head = self._order.group, self._order.column
+        self._count_keys()
 
     def valid(self) -> Expr:
-        return self.batch < self._sizes.batch
+        return self._order.valid()
 
-    @T.inline
     def advance(self) -> None:
-        sizes = T.meta_var(self._sizes)
-        has_next_head = self.batch * sizes.heads + self.head + 1 < sizes.batch * sizes.heads
-        if self._second + 1 < sizes.unit_tiles and has_next_head:
-            self._second = 1
-        else:
-            self._second = 0
-            self._unit = self._unit + sizes.blocks
-        self._locate()
+        self._order.advance()
+        self._count_keys()
 
     def visible_keys(self, query: Expr) -> Expr:
         """How many keys a query sees. The causal mask is aligned to the last key."""
@@ -120,17 +118,9 @@ class _TileScheduler:
         return T.min(keys, query + 1 + keys - self._sizes.queries) if self._config.causal else keys
 
     @T.inline
-    def _locate(self) -> None:
-        config, sizes = T.meta_var(self._config), T.meta_var(self._sizes)
-        count = T.ceildiv(sizes.queries, config.tile_queries)
-        group = T.truncdiv(self._unit, count)
-        place = self._unit - group * count
-        head = group * sizes.unit_tiles + self._second
-        self.batch = T.truncdiv(head, sizes.heads)
-        self.head = head - self.batch * sizes.heads
-        self.first_query = (
-            T.Select(self._second == 1, place, count - 1 - place) * config.tile_queries
-        )
+    def _count_keys(self) -> None:
+        config = T.meta_var(self._config)
+        self.first_query = self._order.first_row
         visible = self.visible_keys(self.first_query + config.tile_queries - 1)
         # A tile that sees no key still takes one step, which writes its zeros.
         self.key_blocks = T.truncdiv(T.max(visible, 1) + config.tile_keys - 1, config.tile_keys)
@@ -178,7 +168,7 @@ def _produce(block: _Block, prof: CudaProfiler) -> None:
     config, sizes = T.meta_var(block.config), T.meta_var(block.sizes)
     q_ring, k_ring = block.q.pipeline.writer(), block.k.pipeline.writer()
     v_ring = block.v.pipeline.writer()
-    tiles = _TileScheduler(config, sizes)
+    tiles = _Tiles(config, sizes)
     tiles.start()
     # Values are a step behind keys, as the consumers need them.
     v_batch, v_key, v_head = 0, -1, 0
@@ -210,7 +200,7 @@ class _Consumer:
         self.row, self.lane = warp // 4 * 64, lane
         self.thread_row = warp * 16 + lane // 4
         self.q, self.k, self.v = (s.pipeline.reader() for s in (block.q, block.k, block.v))
-        self.tiles = _TileScheduler(config, block.sizes)
+        self.tiles = _Tiles(config, block.sizes)
         self.ping_pong = Turns(warp // 4, config.consumers)
         self.scores, self.output = Accumulator(config.tile_keys), Accumulator(config.head_dim)
         self.weights = T.alloc_local((config.tile_keys // 4,), "uint32")
