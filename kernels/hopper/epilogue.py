@@ -1,14 +1,16 @@
 """Storing an accumulator while the tensor cores work on the next one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm.script import tirx as T
 
-from tirx_prof.codegen.ir import Expr
+from tirx_prof.codegen.arch import WARP_THREADS
+from tirx_prof.codegen.ir import Expr, constant
+from tirx_prof.kernels.hopper.checks import Bound, Kind, noted, refusal
 from tirx_prof.kernels.hopper.shared import SLAB_COLUMNS, SharedTiles
 from tirx_prof.kernels.hopper.threads import when
-from tirx_prof.kernels.hopper.tma import TensorMap
+from tirx_prof.kernels.hopper.tma import TensorMap, require_rank, require_type, row_at
 from tirx_prof.kernels.hopper.wgmma import WARP_ROWS, Accumulator
 from tirx_prof.support.integers import ceil_div
 
@@ -30,6 +32,9 @@ class TileStore:
     `send` stores an accumulator at once. `take` instead rounds it into registers of its own, which
     frees the accumulator, and each `step` then sends 64 columns. Warps store their own rows, so
     none waits for another.
+
+    With `end_row`, rows from there on are left alone, as at the end of a ragged group. The one warp
+    whose rows cross it stores them from its registers, without TMA.
     """
 
     BOX = (WARP_ROWS, SLAB_COLUMNS)
@@ -48,6 +53,11 @@ class TileStore:
         self, target: TensorMap, staging: Staging, warp: Expr, lane: Expr, columns: int
     ) -> None:
         """`warp` counts through all the warpgroups that `staging` was allocated for."""
+        require_type(target, staging)
+        if columns % (8 if columns >= SLAB_COLUMNS else 16):
+            raise refusal(
+                f"a stored tile has a multiple of 8 columns, or of 16 under 64; not {columns}"
+            )
         self._target, self._staging, self._warp, self._lane = target, staging, warp, lane
         self._columns, self._width = columns, self.box(columns)[1]
         self._slabs = ceil_div(columns, self._width)
@@ -62,21 +72,32 @@ class TileStore:
         """Whether some of the last tile is still in registers."""
         return self._left[0] > 0
 
-    def take(self, accumulator: Accumulator, at: Sequence[Expr], row_axis: int = -2) -> None:
+    def take(
+        self, accumulator: Accumulator, at: Sequence[Expr], row_axis: int = -2, end_row: Expr = None
+    ) -> None:
         """Copy a tile whose first element goes to `at`; the last one must have been flushed."""
-        self._begin(accumulator, at, row_axis)
-        T.buffer_store(self._left, self._slabs, [0])
 
-    def send(self, accumulator: Accumulator, at: Sequence[Expr], row_axis: int = -2) -> None:
+        def keep() -> None:
+            T.buffer_store(self._left, self._slabs, [0])
+
+        self._store(Kind.TAKE, accumulator, at, row_axis, end_row, keep)
+
+    def send(
+        self, accumulator: Accumulator, at: Sequence[Expr], row_axis: int = -2, end_row: Expr = None
+    ) -> None:
         """Store a tile at once: `take` and `flush`, without their branches."""
-        self._begin(accumulator, at, row_axis)
-        for slab in range(self._slabs):
-            self._send(slab)
+
+        def send_all() -> None:
+            for slab in range(self._slabs):
+                self._send(slab)
+
+        self._store(Kind.STORE, accumulator, at, row_axis, end_row, send_all)
 
     def step(self) -> None:
         """Send the next 64 columns; only while `pending`."""
-        self._send(self._slabs - self._left[0])
-        T.buffer_store(self._left, self._left[0] - 1, [0])
+        with noted(Kind.STORE_STEP, self):
+            self._send(self._slabs - self._left[0])
+            T.buffer_store(self._left, self._left[0] - 1, [0])
 
     def flush(self) -> None:
         """Send all that is still in registers."""
@@ -90,17 +111,78 @@ class TileStore:
 
     def wait(self) -> None:
         """Wait until TMA has read all that was sent."""
-        with when(self._lane == 0):
+        with noted(Kind.STORE_WAIT), when(self._lane == 0):
             T.evaluate(T.ptx["cp.async.bulk.wait_group.read"](0))
 
-    def _begin(self, accumulator: Accumulator, at: Sequence[Expr], row_axis: int) -> None:
-        accumulator.pack(self._packed, self._staging.dtype)
-        for axis, start in enumerate(at):
-            own_rows = self._warp % _WARPS * WARP_ROWS if axis == row_axis % len(at) else 0
-            T.buffer_store(self._at, start + own_rows, [axis])
+    def _store(
+        self,
+        kind: Kind,
+        accumulator: Accumulator,
+        at: Sequence[Expr],
+        row_axis: int,
+        end_row: Expr,
+        through_tma: Callable[[], None],
+    ) -> None:
+        require_rank(self._target, at)
+        row_axis %= len(at)
+        self._check(accumulator, row_axis)
+        warps = self._staging.count // self._staging.buffers
+        beyond = (
+            f"the store's warp reaches {{}}, but its staging is for {warps} warps; count from the "
+            "first consumer's first warp, and allocate for all consumers"
+        )
+        bounds = (
+            Bound(self._warp, warps, beyond),
+            Bound(self._lane, WARP_THREADS, "the store's lane reaches {}; pass thread % 32"),
+        )
+        with noted(kind, self, bounds=bounds):
+            accumulator.pack(self._packed, self._staging.dtype)
+            for axis, start in enumerate(at):
+                own_rows = self._warp % _WARPS * WARP_ROWS if axis == row_axis else 0
+                T.buffer_store(self._at, start + own_rows, [axis])
+            if end_row is None:
+                self._rotate_buffers()
+                through_tma()
+                return
+            with T.If(self._at[row_axis] + WARP_ROWS <= end_row):
+                with T.Then():
+                    self._rotate_buffers()
+                    through_tma()
+                with T.Else():
+                    self._store_rows(row_axis, end_row)
+
+    def _check(self, accumulator: Accumulator, row_axis: int) -> None:
+        if accumulator.columns != self._columns:
+            raise refusal(
+                f"the accumulator has {accumulator.columns} columns, but the store was made for "
+                f"{self._columns}; give both one width"
+            )
+        box = [WARP_ROWS if axis == row_axis else 1 for axis in range(self._target.rank - 1)]
+        if [constant(it) for it in self._target.box] != [*box, self._width]:
+            raise refusal(
+                f"the store needs a tensor map whose box is {(*box, self._width)}, not "
+                f"{self._target.box}; TileStore.box(columns) gives its rows and columns"
+            )
+
+    def _rotate_buffers(self) -> None:
         if self._slabs % self._staging.buffers:
             following = (self._first_buffer[0] + self._slabs) % self._staging.buffers
             T.buffer_store(self._first_buffer, following, [0])
+
+    def _store_rows(self, row_axis: int, end_row: Expr) -> None:
+        """Store the warp's rows before `end_row`, each pair of columns from its own register."""
+        *outer, left = (self._at[axis] for axis in range(self._target.rank))
+        left += self._lane % 4 * 2
+        for half in range(2):
+            at = list(outer)
+            at[row_axis] += self._lane // 4 + 8 * half
+            with when(at[row_axis] < end_row):
+                start, columns = map(T.Bind, row_at(self._target, at))
+                for column in range(0, self._columns, 8):
+                    with when(T.And(left + column >= 0, left + column < columns)):
+                        address = start + 2 * T.Cast("int64", left) + 2 * column
+                        pair = self._packed[column // 4 + half]
+                        T.evaluate(T.ptx["st.global.b32"](T.reinterpret("handle", address), pair))
 
     def _send(self, slab: Expr) -> None:
         buffers = self._staging.buffers

@@ -5,7 +5,8 @@ from typing import Any
 from tvm.script import tirx as T
 
 from tirx_prof.codegen.ir import Buffer, Expr
-from tirx_prof.kernels.hopper.shared import SLAB_BYTES, SharedTiles, element_bytes
+from tirx_prof.kernels.hopper.checks import Kind, noted
+from tirx_prof.kernels.hopper.shared import SLAB_BYTES, SharedTiles, element_bytes, tile_bound
 from tirx_prof.kernels.hopper.threads import when
 from tirx_prof.kernels.hopper.tma import TensorMap
 from tirx_prof.support.integers import round_up
@@ -60,7 +61,8 @@ class TileLoader:
 
         def copy(source: TensorMap, column: int, at: tuple[Expr, Expr]) -> None:
             target = self.tiles.pointer(stage, own, column)
-            source.load(target, at, barrier, multicast=self._sharers, mask=mask)
+            with noted(Kind.TOUCH, bounds=(tile_bound(self.tiles, stage),)):
+                source.load(target, at, barrier, multicast=self._sharers, mask=mask)
 
         if self.transposed:
             for column in columns:

@@ -1,14 +1,13 @@
 """Moving registers between the warpgroups of a block, with PTX's `setmaxnreg`."""
 
 import numbers
-import warnings
 
 from tvm.script import tirx as T
 
 from tirx_prof.codegen import ir
 from tirx_prof.codegen.arch import registers_per_thread
-from tirx_prof.codegen.ir import Stmt, kernel_error
-from tirx_prof.support.errors import CompileWarning, Error
+from tirx_prof.codegen.ir import Stmt
+from tirx_prof.kernels.hopper.checks import Kind, noted, refusal, warn
 
 _BUDGETS = range(24, 257, 8)
 _ASSUMED = 128
@@ -27,23 +26,21 @@ def set_registers(count: int, *, current: int | None = None) -> None:
             earlier calls do not settle it.
 
     Raises:
-        Error: PTX does not allow this count.
+        CompileError: PTX does not allow this count, or the budgets exceed the launch's registers.
     """
     if not isinstance(count, numbers.Integral) or count not in _BUDGETS:
-        raise kernel_error(
-            Error, f"set_registers takes a multiple of 8 from 24 to 256, not {count}"
-        )
+        raise refusal(f"set_registers takes a multiple of 8 from 24 to 256, not {count}")
     possible = {current} if current else _present_counts()
     if not possible or min(possible) < count < max(possible):
         known = " or ".join(map(str, sorted(possible))) or "an unknown number of"
-        message = (
+        warn(
             f"set_registers({count}) assumes that the warpgroup has {_ASSUMED} registers, but it "
             f"may have {known} registers here; pass current="
         )
-        warnings.warn(str(kernel_error(Error, message)), CompileWarning, stacklevel=2)
         possible = {_ASSUMED}
     direction = "inc" if count >= max(possible) else "dec"
-    T.evaluate(T.ptx[f"setmaxnreg.{direction}.sync.aligned.u32"](count))
+    with noted(Kind.REGISTERS, amount=count):
+        T.evaluate(T.ptx[f"setmaxnreg.{direction}.sync.aligned.u32"](count))
 
 
 def _present_counts() -> set[int]:

@@ -2,9 +2,9 @@
 
 from tvm.script import tirx as T
 
-from tirx_prof.codegen.ir import Buffer, Expr, as_integer, kernel_error
+from tirx_prof.codegen.ir import Buffer, Expr, as_integer
+from tirx_prof.kernels.hopper.checks import Kind, is_on_device, noted, refusal
 from tirx_prof.kernels.hopper.threads import when
-from tirx_prof.support.errors import Error
 from tirx_prof.support.integers import ceil_div
 
 
@@ -22,6 +22,10 @@ class Divisor:
     """Division by a positive number as one multiplication. Create it before `T.device_entry()`."""
 
     def __init__(self, value: Expr) -> None:
+        if is_on_device():
+            raise refusal(
+                "the host prepares a TileGrid or Divisor; create it before T.device_entry()"
+            )
         shift = T.Cast("int64", 62 - T.clz(as_integer(value, "int32") * 2 - 1))
         wide = as_integer(value, "int64")
         # By way of the host's stack, because TVM would move plain expressions into the kernel.
@@ -104,7 +108,7 @@ class TileOrder:
             next column, so that units under a causal mask take equally long.
 
     Raises:
-        Error: The arguments contradict each other.
+        CompileError: The arguments contradict each other.
     """
 
     def __init__(
@@ -122,9 +126,9 @@ class TileOrder:
         unit_tiles: Expr = None,
     ) -> None:
         if sum(it is not None for it in (groups, ends, offsets)) > 1:
-            raise kernel_error(Error, "a TileOrder takes only one of groups, ends and offsets")
+            raise refusal("a TileOrder takes only one of groups, ends and offsets")
         if band is not None and unit_tiles is not None:
-            raise kernel_error(Error, "unit_tiles is for attention's order; pass band=None")
+            raise refusal("unit_tiles is for attention's order; pass band=None")
         self._rows, self._columns, self._step, self._band = rows, columns, step, band
         self._tile_rows, self._unit_tiles = tile_rows, 1 if unit_tiles is None else unit_tiles
         self._is_dense = band is not None and all(it is None for it in (groups, ends, offsets))
@@ -138,7 +142,7 @@ class TileOrder:
         if self._is_ragged:
             bounds = offsets if ends is None else ends
             if len(bounds.shape) != 1 or str(bounds.dtype) != "int32":
-                raise kernel_error(Error, "the groups' bounds are a vector of int32")
+                raise refusal("the groups' bounds are a vector of int32")
             self._ragged = ragged = _RaggedGroups(bounds, ends is None, rows, tile_rows)
             self._groups, self._row_tiles = ragged.count, ragged.row_tiles
             self.group, self.start_row, self.end_row = ragged.group, ragged.start, ragged.end
@@ -147,7 +151,8 @@ class TileOrder:
             self.group = 0 if self._is_dense else T.local_scalar("int32")
             self.start_row, self.end_row = 0, rows
         self.first_row = self.start_row + self.row * tile_rows
-        self._start(first)
+        with noted(Kind.ORDER, self.valid()):
+            self._start(first)
 
     def valid(self) -> Expr:
         """Whether there is a tile at this position."""

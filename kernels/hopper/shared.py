@@ -5,9 +5,9 @@ from typing import Any
 
 from tvm.script import tirx as T
 
-from tirx_prof.codegen.ir import Expr, as_integer, kernel_error
+from tirx_prof.codegen.ir import Expr, as_integer
+from tirx_prof.kernels.hopper.checks import Bound, refusal, require_uncommitted
 from tirx_prof.kernels.hopper.threads import held
-from tirx_prof.support.errors import Error
 
 ELEMENT_BYTES = 2
 SWIZZLE_128B = 3  # TVM's and the driver's number for it
@@ -21,7 +21,7 @@ _UNIT_BYTES = 16  # what the swizzle moves as a whole, and what descriptors coun
 def element_bytes(dtype: str) -> int:
     """The bytes of one element; raises for a type that tiles cannot hold."""
     if dtype not in ("bfloat16", "float16", FP8):
-        raise kernel_error(Error, f"shared tiles hold bfloat16, float16 or {FP8}, not {dtype}")
+        raise refusal(f"shared tiles hold bfloat16, float16 or {FP8}, not {dtype}")
     return 1 if dtype == FP8 else ELEMENT_BYTES
 
 
@@ -33,14 +33,16 @@ class SharedTiles:
         size = element_bytes(dtype)
         self.slab_columns, self._unit = SLAB_BYTES // size, _UNIT_BYTES // size
         if rows % _SWIZZLE_ROWS or columns % self.slab_columns:
-            raise kernel_error(
-                Error,
-                f"a {rows}x{columns} tile is not made of {_SWIZZLE_ROWS}x{self.slab_columns} parts",
+            raise refusal(
+                f"a {rows}x{columns} tile is not made of {_SWIZZLE_ROWS}x{self.slab_columns} "
+                f"parts; its rows are a multiple of {_SWIZZLE_ROWS}, and its columns of "
+                f"{self.slab_columns}"
             )
-        self.rows, self.columns, self.dtype = rows, columns, dtype
+        self.count, self.rows, self.columns, self.dtype = count, rows, columns, dtype
         self.tile_bytes = rows * columns * size
         stored = "uint8" if dtype == FP8 else dtype  # which needs no header
         self.buffer = pool.alloc((count * rows * columns,), stored, align=1024)
+        require_uncommitted(pool)
         self._anchor: Expr | None = None
 
     def anchored(self, row: Expr = 0, column: Expr = 0) -> "SharedTiles":
@@ -78,3 +80,17 @@ class SharedTiles:
         width = self.slab_columns
         slab = tile * (self.columns // width) + column // width
         return (slab * self.rows + row) * width + column % width
+
+
+def tile_bound(tiles: SharedTiles, tile: Expr) -> Bound:
+    """The check that an index names one of the tiles."""
+    message = (
+        f"the index of this tile reaches {{}}, but there are {tiles.count} such tiles; allocate "
+        "one for each stage of the pipeline"
+    )
+    return Bound(tile, tiles.count, message)
+
+
+def is_anchored(tiles: SharedTiles) -> bool:
+    """Whether descriptors count from a corner that the author chose."""
+    return tiles._anchor is not None

@@ -57,7 +57,8 @@ def _init(self, ring, original=pipeline.Writer.__init__):
 
 
 def _one_release(self, behind=0, original=pipeline.Reader.release):
-    with when(self._pipeline.thread < 256):
+    # The grid is flat, which the check of a pipeline's consumers cannot know.
+    with when(self._pipeline.thread < 256 + 128 * T.cuda.mov_sreg(32, "ctaid.y")):
         original(self, behind)
 
 
