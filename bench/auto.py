@@ -1,4 +1,4 @@
-"""What automatic regions cost our GEMM and prefill attention, built without their markers."""
+"""What probes cost our GEMM, prefill attention and two small kernels, against the plain build."""
 
 import functools
 import sys
@@ -11,6 +11,7 @@ import torch
 import tirx_prof as tp
 from bench import program
 from bench.workloads import gemm as gemm_workload
+from bench.workloads import small_kernels
 from bench.workloads.attention import Prefill
 from tirx_prof.kernels import gemm
 from tirx_prof.kernels.attention import prefill_kernel
@@ -24,17 +25,28 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "trace": {"mode": "trace"},
     "trace without arrivals": {"mode": "trace", "exclude": "arrival"},
     "summary": {"mode": "summary"},
+    "marked trace": {"mode": "trace", "auto": False},
+    "marked summary": {"mode": "summary", "auto": False},
 }
+KERNELS = ("gemm", "full", "causal", "barriers", "crowded")
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A kernel, fresh random arguments for it, and the index of its output among them."""
+    """A kernel, fresh random arguments for it, and the index of its output among them.
+
+    `kernel` takes what makes its profiler, and uses that if it `has_markers`.
+    """
 
     name: str
-    kernel: Callable[[], Any]
+    kernel: Callable[[Any], Any]
     arguments: Callable[[], tuple[Any, ...]]
     output: int
+    has_markers: bool = True
+
+    def variants(self, wanted: list[str]) -> list[str]:
+        """Those of the wanted variants that apply to it."""
+        return [it for it in wanted if self.has_markers or VARIANTS[it].get("auto", True)]
 
 
 def unmarked() -> tp.CudaProfiler:
@@ -43,20 +55,26 @@ def unmarked() -> tp.CudaProfiler:
 
 
 def subject(kind: str) -> Subject:
-    """The GEMM, or full or causal prefill, at the size of its own benchmark."""
+    """One of `KERNELS`. The GEMM and prefill have the sizes of their own benchmarks."""
+    if kind == "barriers":
+        kernel, arguments = small_kernels.radix_select, small_kernels.radix_select_arguments
+        return Subject("radix select, 44 barriers", lambda _: kernel(), arguments, 1, False)
+    if kind == "crowded":
+        kernel, arguments = small_kernels.state_update, small_kernels.state_update_arguments
+        return Subject("state update, 12 blocks an SM", lambda _: kernel(), arguments, 2, False)
     if kind == "gemm":
         shape = gemm.Problem(4096, 4096, 4096)
         config = gemm.choose_config(shape)
         return Subject(
             f"gemm {shape}",
-            functools.partial(gemm.make_kernel, config, unmarked),
+            functools.partial(gemm.make_kernel, config),
             lambda: gemm_workload.prepare(shape, gemm_workload.make_case(shape), config)[1],
             output=2,
         )
     problem = Prefill(4, 4096, 16, 16, 128, "bfloat16", 4096, kind == "causal")
     return Subject(
         f"prefill 4x4096 {kind}",
-        functools.partial(prefill_kernel.make_kernel, problem.config, unmarked),
+        functools.partial(prefill_kernel.make_kernel, problem.config),
         lambda: tuple(problem.prepare().launches["prefill"]),
         output=3,
     )
@@ -64,8 +82,10 @@ def subject(kind: str) -> Subject:
 
 @functools.cache
 def profiled(chosen: Subject, variant: str) -> tp.Profiled:
-    """A subject's build with one variant of automatic probes."""
-    return tp.profile(chosen.kernel(), auto=True, arch=ARCH, **VARIANTS[variant])
+    """A subject's build with one variant of probes: automatic ones, or its own markers."""
+    options: dict[str, Any] = {"auto": True} | VARIANTS[variant]
+    kernel = chosen.kernel(unmarked if options["auto"] else tp.CudaProfiler)
+    return tp.profile(kernel, arch=ARCH, **options)
 
 
 def workload(chosen: Subject, variants: list[str]) -> Workload:
@@ -100,17 +120,17 @@ def workload(chosen: Subject, variants: list[str]) -> Workload:
 def main() -> int:
     """Run the program."""
     parser = program.new_parser("auto", __doc__)
-    kinds = ("gemm", "full", "causal")
-    parser.add_argument("--kernels", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=KERNELS)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     program.add_arguments(parser, trace=False)
     arguments = parser.parse_args()
     arguments.impls, variants = "all", list(dict.fromkeys(arguments.variants))
     subjects = [subject(kind) for kind in dict.fromkeys(arguments.kernels)]
+    chosen = {it: it.variants(variants) for it in subjects if it.variants(variants)}
     run = program.Program(arguments, ARCH)
     code = run.run(
-        [lambda s=it, v=name: profiled(s, v).artifact for it in subjects for name in variants],
-        [workload(it, variants) for it in subjects],
+        [lambda s=it, v=name: profiled(s, v).artifact for it in chosen for name in chosen[it]],
+        [workload(*it) for it in chosen.items()],
     )
     run.say_slowdowns("plain")
     return code

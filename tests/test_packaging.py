@@ -45,6 +45,6 @@ def test_the_wheel_runs_beside_other_owners_of_kernels_and_bench(tmp_path):
     done = python("-m", "tirx_prof.cli", "bench", "gemm", "--dump-ptx", "b.ptx", **installed)
     assert done.returncode == 0, done.stderr
     assert (home / "a.ptx").read_text() == (home / "b.ptx").read_text()
-    assert {"managed.cuh", "explicit.cuh", "sample.tirxprof"} < {
+    assert {"trace.cuh", "summary.cuh", "explicit.cuh", "sample.tirxprof"} < {
         path.name for path in site.rglob("*")
     }

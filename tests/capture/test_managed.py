@@ -17,6 +17,7 @@ from tests.support.buffers import (
     steady_timer,
 )
 from tirx_prof.capture.layouts import Header
+from tirx_prof.capture.stand_ins import StandIn
 
 
 def test_a_clock_that_changes_still_agrees_with_the_timer():
@@ -51,7 +52,7 @@ def test_sms_with_unrelated_counters_share_one_axis():
             region(first + 200, first + 40_200), first, first + 50_000, timer, sm=sm
         )
 
-    wrapping = (1 << 52) - 10_000  # the 52 bits of a record wrap within the region
+    wrapping = (1 << 52) - 10_000  # the 32 bits of a record wrap within the region
     capture = managed_capture([lane(7, 10**15, 0), lane(3, wrapping, 500), lane(7, 10**15, 30_000)])
     assert rows(capture, "sm", "start_ns", "duration_ns") == [
         (7, 100, 20_000),
@@ -90,16 +91,17 @@ def test_each_lane_says_from_when_it_is_incomplete():
     assert capture.summary().row("A", "consumer").share == pytest.approx(200 / 550)
 
 
-@pytest.mark.parametrize("room", range(1, 12))
+@pytest.mark.parametrize("room", range(5))
 def test_a_stream_that_is_cut_anywhere_counts_its_loss(room):
     markers = [(40_000 * (index + 1), 0, INSTANT, (1 << 60) + index) for index in range(3)]
-    with pytest.warns(tp.DataWarning, match=f"lost {3 - room // 5} "):
+    with pytest.warns(tp.DataWarning, match=f"lost {3 - (room + 1) // 2} "):
         capture = managed_capture([managed_lane(markers, 0, 200_000, steady_timer, room=room)])
-    assert capture.events()["value"].tolist() == [(1 << 60) + index for index in range(room // 5)]
+    kept = range((room + 1) // 2)  # a sync follows each
+    assert capture.events()["value"].tolist() == [(1 << 60) + index for index in kept]
 
 
 @pytest.mark.parametrize(
-    ("field", "value", "why"), [(Header.END_SM, 9, "moved"), (Header.FINISHES, 0, "left the")]
+    ("field", "value", "why"), [(Header.START_SM, 9, "moved"), (Header.END_NS, 0, "left the")]
 )
 def test_lanes_that_cannot_be_trusted_are_named(field, value, why):
     lanes = [managed_lane(region(10, 30 + index), 0, 4000, steady_timer) for index in range(2)]
@@ -133,3 +135,40 @@ def test_one_lane_larger_than_a_chunk():
     markers = [(2 * index, 0, BEGIN if index < 150_000 else END) for index in range(300_000)]
     events = managed_capture([managed_lane(markers, 0, 600_000, steady_timer)]).events()
     assert events["depth"].tolist() == list(range(150_000))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_clock_of_32_bits_times_any_length(seed):
+    draw = random.Random(seed)
+    lengths = [draw.choice([draw.randrange(5000), draw.randrange(1 << 36)]) for _ in range(30)]
+    start = now = draw.randrange(1 << 50)
+    markers = []
+    for length in lengths:
+        markers += region(now + 10, now := now + 10 + length)
+    capture = managed_capture([managed_lane(markers, start, now + 5, steady_timer)])
+    assert capture.events()["duration_cycles"].tolist() == lengths
+
+
+def test_a_wrap_between_two_syncs_goes_to_the_one_long_step_or_is_doubted():
+    def durations(*lengths):
+        ends = np.cumsum(lengths).tolist()
+        markers = [it for end, n in zip(ends, lengths, strict=True) for it in region(end - n, end)]
+        lane = managed_lane(markers, 0, ends[-1], steady_timer, sync_cycles=1 << 60)
+        return managed_capture([lane]).events()["duration_cycles"].tolist()
+
+    assert durations(900, 10**10, 70_000) == [900, 10**10, 70_000]
+    with pytest.warns(tp.DataWarning, match="1 lane.s. had several long waits in a row"):
+        assert sum(durations(10**9, 10**10)) == 11 * 10**9
+
+
+def test_a_stand_in_gives_its_lane_only_its_own_regions():
+    own = managed_lane(
+        [*region(100, 200), *region(500, 600), *region(700, 710, 1)], 50, 4000, steady_timer
+    )
+    first_warp = [*region(90, 110), (300, 1, INSTANT, 7), *region(580, 590)]
+    stand_in = managed_lane(first_warp, 40, 4100, steady_timer)
+    capture = managed_capture([own, stand_in] * 2, 2, stand_ins=(StandIn(128, 0, frozenset("B")),))
+    expected = [("A", 30, 100, 0), ("B", 130, 0, 7), ("A", 230, 100, 0)]
+    assert rows(capture, "region", "start_ns", "duration_cycles", "value") == expected * 2
+    assert capture.trace.lanes.cycles.tolist() == [4060] * 2
+    assert capture.lanes()["block"].tolist() == [0, 1]

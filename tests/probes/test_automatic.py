@@ -40,8 +40,8 @@ def test_the_gemms_roles_and_sites():
     consumer = ("products", "stores")
     assert lanes_of(profiled) == [
         ("producer", Group(0, ("loads",))),
-        ("consumer", Group(128, consumer)),
-        ("consumer", Group(256, consumer)),
+        ("consumer", Group(160, consumer)),
+        ("consumer", Group(288, consumer)),
     ]
     found = {place.frames[-1].text: (place.kind, place.drains) for place in profiled.places}
     assert found["ring.wait()"] == found["ring.acquire()"] == ("mbarrier", False)

@@ -9,7 +9,7 @@ import tirx_prof as tp
 from bench.workloads.attention import Decode, Prefill
 from tests.probes.test_automatic import WAYS
 from tests.probes.test_hangs import DEADLOCKS
-from tests.support import faults, foreign
+from tests.support import faults, foreign, subjects
 from tests.support.commands import python
 from tirx_prof.kernels import gemm
 from tirx_prof.kernels.attention import decode_kernel, prefill_kernel
@@ -142,3 +142,42 @@ def test_a_deadlock_ends_by_itself_and_says_who_waits_for_what(tmp_path, fault):
     ):
         parts = (f"blocks 0-131, {who}: waits on ", barrier, f" for {state}\n", "gemm.py:", line)
         assert re.search(".*".join(map(re.escape, parts)), done.stderr)
+
+
+@pytest.mark.parametrize("mode", ["trace", "summary"])
+def test_a_region_of_the_first_warp_alone_stays_in_its_warpgroups_lane(mode):
+    capture = tp.profile(subjects.wgmma_wait_and_one_threads_region(), mode)(zeros(256))
+    assert {(it.role, it.region): it.count for it in capture.summary()} == {
+        ("warpgroup 0", "all"): 200,
+        ("warpgroup 0", "alone"): 200,
+        ("warpgroup 1", "all"): 200,
+    }
+    if mode == "trace":
+        events = capture.events()
+        assert set(events["value"][events["region"] == "all"]) == {32, 160}
+        assert events["value"][events["region"] == "alone"].tolist() == [*range(100)] * 2
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("marked", [False, True])
+def test_the_wgmma_wait_reads_as_in_most_warps(marked):
+    a, b, c = (torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16) for _ in "abc")
+    config, arguments = gemm.prepare(a, b, c)
+
+    def shares(region, kernel, **options):
+        trace = tp.profile(kernel, "summary", **options)(*arguments).trace
+        own = np.array([region in site.name for site in trace.sites])[trace.sums.site]
+        return trace.sums.cycles[own] / trace.lanes.cycles[trace.sums.lane[own]]
+
+    def kernel(**options):
+        return gemm.make_kernel(config, lambda: tp.CudaProfiler(**options))
+
+    if marked:
+        usual, each = (shares("mma", kernel(**it)) for it in ({}, {"lanes": "warp"}))
+    else:
+        usual, each = (
+            shares("pending=1", kernel(profiler_enabled=False), auto=True, lanes=it)
+            for it in (None, "warp")
+        )
+    assert usual.mean() == pytest.approx(np.median(each), abs=0.03)
+    assert usual.mean() > 0.3

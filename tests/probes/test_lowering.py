@@ -8,6 +8,7 @@ from tvm.script import tirx as T
 
 import tirx_prof as tp
 from tests.support import subjects
+from tirx_prof.capture.stand_ins import StandIn
 from tirx_prof.codegen.resources import KernelResources
 from tirx_prof.probes.recorders.sizing import check_blocks, choose_blocks, choose_capacity
 from tirx_prof.probes.recorders.staging import Staging, find_staging
@@ -27,11 +28,10 @@ def kernel_with(body):
 
 
 def marks(profiled):
-    """(kind, index) of each probe, in the order of the generated source."""
-    return [
-        tuple(map(int, m))
-        for m in re.findall(r"::mark\(prof_state_ptr, (\d), (\d+)", profiled.artifact.cuda)
-    ]
+    """(kind, region) of each record, in the order of the generated source."""
+    packets = profiled._probed.instrumented.kernels[0].encoding.packets
+    puts = re.findall(r"::put\(prof_state_ptr, (\d+)", profiled.artifact.cuda)
+    return [(slot.tag & 3, slot.tag >> 2) for layout in puts for slot in packets[int(layout)]]
 
 
 def plan_of(kernel, mode="trace"):
@@ -71,18 +71,27 @@ def test_the_intrinsics_take_tvms_arguments():
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100a", "sm_120"])
-def test_each_architecture_stages_or_says_why_not(arch):
-    if arch < "sm_90" and len(arch) == 5:
-        with pytest.warns(
-            tp.CompileWarning, match=f"straight to global memory, as {arch} has no bulk"
-        ):
-            ptx = tp.profile(subjects.scale(), arch=arch).artifact.ptx
-        assert "cp.async.bulk" not in ptx
-    else:
-        ptx = tp.profile(subjects.scale(), arch=arch).artifact.ptx
-        assert "cp.async.bulk.global.shared::cta" in ptx
-    summary = tp.profile(subjects.scale(), "summary", arch=arch)
-    assert summary.artifact.resources.shared_bytes == summary.artifact.resources.stack_bytes == 0
+@pytest.mark.parametrize("mode", ["trace", "summary"])
+def test_each_architecture_stages_its_records(arch, mode):
+    resources = tp.profile(subjects.scale(), mode, arch=arch).artifact.resources
+    assert resources.shared_bytes > 0 == resources.stack_bytes
+
+
+def test_neighbouring_markers_share_a_clock_read_and_a_store():
+    @T.inline
+    def body(records, thread):
+        prof = tp.CudaProfiler()
+        for step in T.serial(thread, unroll=False):
+            with prof.region("first"):
+                records[0] = T.uint64(1)
+            with prof.region("second"):
+                records[step] = T.uint64(2)
+
+    for mode in ("trace", "summary"):
+        cuda = tp.profile(kernel_with(body), mode).artifact.cuda
+        assert len(re.findall(r"::read\(prof|::time\(prof.*1\);", cuda)) == 3
+        assert cuda.count("::put(prof") == (mode == "trace")
+    assert plan_of(kernel_with(body), "summary").encoding.counted_by == (0, 0)
 
 
 def test_jumps_end_the_regions_that_they_leave():
@@ -132,12 +141,9 @@ def test_names_never_reach_the_generated_code():
 def test_what_the_source_tells_of_a_kernel():
     assert plan_of(subjects.jumps()).most_records == 2 + 10 * 4
     assert plan_of(subjects.counter()).most_records == math.inf
-    assert [site.parents for site in plan_of(subjects.jumps(), "summary").sites] == [
-        (),
-        ("all",),
-        ("all", "step"),
-    ]
-    assert {site.parents for site in plan_of(subjects.shapes(), "summary").sites} == {None}
+    sites = plan_of(subjects.jumps(), "summary").encoding.sites
+    assert sorted(site.parents for site in sites) == [(), ("all",), ("all", "step")]
+    assert {it.parents for it in plan_of(subjects.shapes(), "summary").encoding.sites} == {None}
 
 
 def test_a_module_of_several_kernels():
@@ -206,7 +212,7 @@ def test_what_cannot_be_profiled():
     ("static", "dynamic", "expected"),
     [
         (0, 0, Staging(0, 128, 2)),
-        (0, 231_000, Staging(231_008, 44, 2)),
+        (0, 231_000, Staging(231_008, 45, 2)),
         (0, 232_000, "does not leave 512 B"),
         (0, 115_712, "fewer than 2 blocks"),
         (48 * 1024, 0, "does not leave"),
@@ -215,7 +221,7 @@ def test_what_cannot_be_profiled():
 )
 def test_room_in_shared_memory(static, dynamic, expected):
     found = find_staging(
-        KernelResources("k", "sm_90a", 32, static, 0, 0, 0, (), dynamic, 256), 2, 4
+        KernelResources("k", "sm_90a", 32, static, 0, 0, 0, (), dynamic, 256), 2, 16, 128
     )
     assert found == expected if isinstance(expected, Staging) else expected in found
 
@@ -228,7 +234,7 @@ def test_room_in_global_memory():
     assert 600_000 < choose_capacity(endless, 400, free_bytes=free) < 700_000
     assert choose_capacity(endless, 400, free_bytes=free, expected_records=10**6) > 4 * 10**6
     with pytest.raises(
-        tp.TraceError, match=r"need 3\.6 TiB .* 60\.0 GiB is free.*fewer blocks.*summary"
+        tp.TraceError, match=r"need 2\.9 TiB .* 60\.0 GiB is free.*fewer blocks.*summary"
     ):
         choose_capacity(endless, 10**6, free_bytes=free, max_records=10**5)
 
@@ -241,3 +247,9 @@ def test_choosing_blocks():
     for blocks in (3, [], [-1], "01"):
         with pytest.raises(tp.MarkerError, match="blocks"):
             check_blocks(blocks)
+
+
+def test_a_warpgroup_that_waits_for_wgmma_is_recorded_in_its_second_warp():
+    plan = plan_of(subjects.wgmma_wait_and_one_threads_region())
+    assert [lane.thread for lane in plan.lanes] == [32, 160]
+    assert plan.stand_ins == (StandIn(0, 0, frozenset(["alone"])),)

@@ -1,13 +1,9 @@
-import random
-
 import numpy as np
 from tvm import tirx
 from tvm.script import tirx as T
 
 from tirx_prof.codegen import ir
 from tirx_prof.codegen.ir import device_entries
-from tirx_prof.probes.markers import Kind, Marker, marker_of
-from tirx_prof.probes.passes.flushing import FlushPoints
 from tirx_prof.probes.passes.reach import Reach
 
 
@@ -70,51 +66,3 @@ def test_whole_warpgroups_that_part_are_told_from_warps():
     stores = [s for s in ir.walk(entry.statement) if isinstance(s, tirx.BufferStore)][-3:]
     assert [reach.unsure.get(store) for store in stores] == [False, False, True]
     assert [store in reach.by_warpgroup for store in stores] == [True, False, True]
-
-
-def random_block(draw, depth, in_loop=False):
-    steps = []
-    for _ in range(draw.randint(1, 7)):
-        kind = draw.choice(["mark"] * 4 + ["if", "loop"] * (depth > 0) + ["jump"] * in_loop)
-        condition = tirx.Var("condition", "bool")
-        if kind == "mark":
-            steps.append(Marker(Kind.INSTANT, "x").statement(None))
-        elif kind == "loop":
-            steps.append(tirx.While(condition, random_block(draw, depth - 1, True)))
-        elif kind == "jump":
-            jump = draw.choice([tirx.stmt.Break, tirx.stmt.Continue])()
-            steps.append(tirx.IfThenElse(condition, jump, None))
-        else:
-            branches = [random_block(draw, depth - 1, in_loop) for _ in range(2)]
-            steps.append(tirx.IfThenElse(condition, branches[0], draw.choice([None, branches[1]])))
-    return ir.sequence(*steps)
-
-
-def run(statement, draw, flush_points, words):
-    """Follows one random path; returns the jump that ends it, if one does."""
-    words += [0] * (statement in flush_points.before)
-    words[-1] += bool(marker_of(statement))
-    blocks = ir.blocks_of(statement)
-    if isinstance(statement, tirx.While):
-        for _ in range(draw.randrange(4)):
-            if run(statement.body, draw, flush_points, words) == "Break":
-                break
-        return None
-    if isinstance(statement, tirx.IfThenElse):
-        blocks = blocks[draw.randrange(2) :][:1]
-    for block in blocks:
-        if jump := run(block, draw, flush_points, words):
-            return jump
-    is_jump = isinstance(statement, tirx.stmt.Break | tirx.stmt.Continue)
-    return type(statement).__name__ if is_jump else None
-
-
-def test_no_path_writes_more_words_between_two_flushes_than_the_staging_holds():
-    for seed in range(60):
-        draw = random.Random(seed)
-        body = random_block(draw, 3)
-        flush_points, words = FlushPoints(body, lambda _: 1), []
-        for _ in range(10):
-            words.append(0)
-            run(body, draw, flush_points, words)
-        assert max(words) <= flush_points.most_words <= 24, seed

@@ -4,8 +4,8 @@ import numpy as np
 
 from tirx_prof import Capture
 from tirx_prof.capture.clock import GlobalTimer
-from tirx_prof.capture.layouts import HEADER_WORDS, Extra, Header
-from tirx_prof.capture.managed import LaunchBuffer, decode_managed
+from tirx_prof.capture.layouts import HEADER_WORDS, Header, Payload, Slot
+from tirx_prof.capture.managed import Encoding, LaunchBuffer, decode_managed
 from tirx_prof.capture.model import Launch
 
 BEGIN, END, INSTANT, FINALIZE = range(4)
@@ -62,43 +62,44 @@ def paired(records):
     return found
 
 
-def managed_word(tag, payload):
-    payload %= 1 << 52
-    return (payload >> 32) << 44 | tag << 32 | payload % 2**32
+# A packet of these tests has one record: a layout for each tag, without a value and with one.
+LAYOUTS = (
+    (),
+    *(
+        (Slot(tag, 1, payload, 2),)
+        for tag in range(16)
+        for payload in (Payload.NONE, Payload.INT64)
+    ),
+)
 
 
-def managed_lane(markers, start, end, ns_at, *, sm=0, room=None, role=0):
-    """What the device writes for (cycles, event, kind[, value]) markers; `ns_at` is the timer."""
-    words, epoch = [], start >> 15
+def managed_lane(markers, start, end, ns_at, *, sm=0, room=None, role=0, sync_cycles=1 << 15):
+    """What the device writes for (cycles, event, kind[, value]) markers; `ns_at` is the timer.
+
+    `room` is in packets.
+    """
+    packets, synced = [], start
     for cycles, event, kind, *value in markers:
-        if cycles >> 15 != epoch:
-            epoch = cycles >> 15
-            words += [
-                managed_word(Extra.SYNC_CYCLES.tag, cycles),
-                managed_word(Extra.SYNC_NS.tag, ns_at(cycles)),
-            ]
-        if value and abs(value[0]) >> 31:
-            words.append(managed_word(Extra.VALUE_HIGH.tag, value[0] % 2**64 >> 52))
-        words += [managed_word(Extra.VALUE.tag, v) for v in value] + [
-            managed_word(event << 2 | kind, cycles)
-        ]
-    words = words[:room]
-    header = dict.fromkeys(Header, 0) | {
+        layout = 1 + 2 * (event << 2 | kind) + len(value)
+        packets.append((cycles % 2**32 << 32 | layout, sum(value) % 2**64))
+        if cycles - synced >= sync_cycles:
+            synced, ns = cycles, ns_at(cycles)
+            packets.append((ns % 2**32 << 32 | (ns >> 32) % 2**16 << 16, cycles))
+    words = [word for packet in packets[:room] for word in packet]
+    header = {
         Header.START_CYCLES: start,
         Header.START_NS: ns_at(start),
+        Header.START_SM: sm,
+        Header.LEADERS: 1,
         Header.END_CYCLES: end,
         Header.END_NS: ns_at(end),
-        Header.START_SM: sm,
-        Header.END_SM: sm,
-        Header.ROLE: role,
-        Header.RECORDS: len(markers),
         Header.WORDS_STORED: len(words),
-        Header.FINISHES: 1,
+        Header.END_FACTS: role << 48 | sm << 32 | len(markers),
     }
-    return list(header.values()), words
+    return [header[word] for word in Header], words
 
 
-def managed_capture(lanes, groups=1, names=NAMES, roles=(), tick_ns=32, **options):
+def managed_capture(lanes, groups=1, names=NAMES, roles=(), tick_ns=32, stand_ins=(), **options):
     blocks = len(lanes) // groups
     buffer = LaunchBuffer(
         Launch("kernel", blocks, "warpgroup"),
@@ -106,6 +107,8 @@ def managed_capture(lanes, groups=1, names=NAMES, roles=(), tick_ns=32, **option
         np.array([header for header, _ in lanes], np.int64).reshape(-1, HEADER_WORDS),
         np.array([word for _, words in lanes for word in words], np.uint64).view(np.int64),
         regions=(),
+        encoding=Encoding("shared", packets=LAYOUTS),
+        stand_ins=stand_ins,
     )
     return Capture(
         decode_managed(

@@ -310,3 +310,24 @@ def line_of(comment):
     lines = Path(__file__).read_text().splitlines()
     (number,) = (n for n, line in enumerate(lines, 1) if line.endswith(f"# {comment}"))
     return number
+
+
+def wgmma_wait_and_one_threads_region():
+    """Two warpgroups wait for wgmma, and thread 0 alone comes to the region "alone"."""
+
+    @T.prim_func
+    def waiting(out: T.Buffer((256,), "int32")):
+        T.device_entry()
+        T.cta_id([2])
+        thread = T.thread_id([256])
+        prof = CudaProfiler()
+        for step in T.serial(100, unroll=False):
+            with prof.region("all", value=thread):
+                T.ptx.wgmma.wait_group.sync.aligned(0)
+                out[thread] = step
+            if thread == 0:
+                with prof.region("alone", value=step):
+                    spin_cycles(100)
+            T.cuda.cta_sync()
+
+    return waiting

@@ -27,6 +27,7 @@ from tirx_prof.capture.model import Trace
 from tirx_prof.capture.part import Part
 from tirx_prof.capture.places import SiteKind, Work
 from tirx_prof.capture.recording import Recording
+from tirx_prof.codegen.arch import WARP_THREADS, WARPGROUP_THREADS
 from tirx_prof.support import text
 from tirx_prof.support.frames import Frame
 
@@ -289,8 +290,10 @@ def _notes(view: LaunchView, choice: _Choice) -> Iterator[str]:
         yield "counters and samples are not used, as launches that differ have this name"
     if (it := view.launch.disturbance) and it.plain.spill_bytes:
         yield f"the kernel spills {it.plain.spill_bytes} bytes of registers even without probes"
-    if view.rows_of([SiteKind.WGMMA]).any():
-        yield "a wait for a wgmma that was just issued reads short; PC samples show more of it"
+    first_warps = [it.thread % WARPGROUP_THREADS < WARP_THREADS for it in view.launch.groups]
+    waiters = view.group[view.lane[view.rows_of([SiteKind.WGMMA])]]
+    if first_warps and len(waiters) and np.array(first_warps)[waiters].all():
+        yield "only each warpgroup's first warp is recorded, which waits for a wgmma at its issue"
     if not view.is_whole:
         yield f"{len(view.blocks)} of {view.launch.blocks} blocks: their balance is not judged"
     if view.has_losses:

@@ -1,6 +1,7 @@
 """Every record layout. The device code is given these constants, so each is defined once."""
 
 from enum import Enum, IntEnum
+from typing import NamedTuple
 
 
 class EventType(Enum):
@@ -28,56 +29,70 @@ FLASHINFER_LANE_BITS = 12  # the SM id is above them
 # A full lane of ours ends in a finalize record with this event, whose time is the number lost.
 OVERFLOW_EVENT = 1
 
-# Managed buffers: `payload_high << 44 | tag << 32 | payload_low`. A marker's payload is its clock.
-PAYLOAD_BITS = 64 - TAG_BITS
-# In an automatic marker that names a barrier, the top of the payload is its number: a named
-# barrier's own, or an mbarrier's address in units of 8 bytes. The rest holds the cycles.
-BARRIER_BITS = 12
-# A lane notes the global timer again whenever its clock has entered a new span of 2**15 cycles.
-EPOCH_SHIFT = 15
+# Managed buffers hold packets of four 32-bit fields: a head, and three clock reads or values. The
+# head is `mbarrier << MBARRIER_SHIFT | named barrier << LAYOUT_BITS | layout`, where an mbarrier's
+# number is its address in units of 8 bytes. The layout says which records the packet holds.
+PACKET_FIELDS, PACKET_WORDS = 4, 2
+LAYOUT_BITS, MBARRIER_SHIFT = 16, 20
+# The layout of a packet that ties the SM's clock to the global timer. Its fields are the timer's
+# low half and the 64-bit clock, and the rest of its head continues the timer.
+SYNC_LAYOUT = 0
 
 
-class Extra(IntEnum):
-    """The event field of a managed word that is not a marker; its kind is FINALIZE."""
+class Payload(IntEnum):
+    """What a record carries beside its clock."""
 
-    PAD = 0
-    SYNC_CYCLES = 1
-    SYNC_NS = 2  # follows its SYNC_CYCLES
-    VALUE = 3  # the low bits, signed; comes just before its marker
-    VALUE_HIGH = 4  # the remaining bits of a 64-bit value; comes just before VALUE
+    NONE = 0
+    INT32 = 1
+    UINT32 = 2
+    INT64 = 3  # in two fields, the low half first
+    MBARRIER = 4  # in the head
+    NAMED_BARRIER = 5  # in the head
 
-    @property
-    def tag(self) -> int:
-        """The tag of such a word: this event, with the kind FINALIZE."""
-        return self << KIND_BITS | FINALIZE
+
+class Slot(NamedTuple):
+    """One record of a packet: its tag, and the fields of its clock's low half and its payload."""
+
+    tag: int
+    clock_field: int
+    payload: Payload = Payload.NONE
+    payload_field: int = 0
+
+
+PacketLayout = tuple[Slot, ...]
 
 
 class Header(IntEnum):
-    """The words that start each lane of a managed buffer."""
+    """The 64-bit words that start each lane of a managed buffer: a sector for each of its ends."""
 
     START_CYCLES = 0
     START_NS = 1
-    END_CYCLES = 2
-    END_NS = 3
-    START_SM = 4
-    END_SM = 5
-    ROLE = 6  # index + 1; 0 for none
-    RECORDS = 7  # markers reached, kept or not
-    WORDS_STORED = 8  # behind the header
-    FINISHES = 9  # recording threads that reached the end: 1 if all is well
+    START_SM = 2
+    LEADERS = 3  # the threads that record it, where the author chooses them: 1 if all is well
+    END_CYCLES = 4
+    END_NS = 5  # 0 if the lane did not reach its end
+    WORDS_STORED = 6  # behind the header
+    # `role << ROLE_SHIFT | SM << END_SM_SHIFT | records`: the role's index + 1, or 0 for none; the
+    # SM at the end; and the markers that were reached, kept or not.
+    END_FACTS = 7
 
 
+END_SM_SHIFT, ROLE_SHIFT = 32, 48
 HEADER_WORDS = len(Header)
 # Before the first lane. Word 0 is set if a thread named a group that does not exist.
-PREFIX_WORDS = 2
+PREFIX_WORDS = 8
+# Rows are aligned to this, since a write of less than 64 bytes makes L2 read the rest from DRAM.
+ROW_ALIGNMENT_WORDS = 8
 
 
 class Sum(IntEnum):
-    """The words of each site behind a lane's header, in summary mode."""
+    """The words of a cell in summary mode. Behind a lane's header, each site has one.
+
+    Where regions may stay open, as many again follow, which count each one's begins less its ends.
+    """
 
     CYCLES = 0
     COUNT = 1
-    OPEN = 2  # begins less ends
 
 
 class Hang(IntEnum):

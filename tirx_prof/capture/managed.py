@@ -7,21 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tirx_prof.capture.clock import GlobalTimer, SmClocks
-from tirx_prof.capture.layouts import (
-    BARRIER_BITS,
-    BEGIN,
-    FINALIZE,
-    INSTANT,
-    KIND_BITS,
-    KIND_MASK,
-    MAX_EVENTS,
-    PAYLOAD_BITS,
-    TAG_BITS,
-    TAG_MASK,
-    Extra,
-    Header,
-    Sum,
-)
+from tirx_prof.capture.layouts import END_SM_SHIFT, KIND_BITS, ROLE_SHIFT, Header, PacketLayout, Sum
 from tirx_prof.capture.model import (
     Array,
     Lanes,
@@ -30,14 +16,37 @@ from tirx_prof.capture.model import (
     Records,
     RegionTotals,
     Site,
+    Storage,
     Trace,
     Values,
     starts_of,
 )
-from tirx_prof.support.errors import MarkerError, TraceError
+from tirx_prof.capture.packets import unpack
+from tirx_prof.capture.stand_ins import StandIn, StandInMerger
+from tirx_prof.support.errors import MarkerError
 
-_PAYLOAD_MASK = (1 << PAYLOAD_BITS) - 1
-_BARRIER_SHIFT = PAYLOAD_BITS - BARRIER_BITS
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a kernel's probes keep their records, and what the stored words mean.
+
+    Attributes:
+        fallback_reason: Why a trace is not staged in shared memory, where that would be faster.
+        shared_end_bytes: The dynamic shared memory with the staging, if there is one.
+        packets: A trace's layouts, by their number.
+        sites: Those of a summary, in the order of their `cells`.
+        narrow_sites: Those whose sums have 32 bits.
+        counted_by: For each site, the one that holds its count.
+    """
+
+    storage: Storage
+    fallback_reason: str | None = None
+    shared_end_bytes: int = 0
+    packets: tuple[PacketLayout, ...] = ()
+    sites: tuple[Site, ...] = ()
+    cells: int = 0
+    narrow_sites: tuple[int, ...] = ()
+    counted_by: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,13 +55,12 @@ class LaunchBuffer:
 
     launch: Launch
     blocks: Array  # the grid's index of each recorded block
-    headers: Array  # int64, a row for each lane of those blocks
+    headers: Array  # int64, a row for each recording thread of those blocks
     words: Array  # int64, the stored words of one lane after the other
     regions: tuple[str, ...]  # those that some recording thread should reach
-    sites: tuple[Site, ...] = ()
+    encoding: Encoding
     roles: tuple[int, ...] = ()  # for each lane of a block, unless it names its own
-    with_barrier: tuple[int, ...] = ()  # the regions whose markers name one
-    narrow_sites: tuple[int, ...] = ()  # those whose sums have 32 bits
+    stand_ins: tuple[StandIn, ...] = ()
 
 
 def decode_managed(
@@ -66,13 +74,13 @@ def decode_managed(
     device: str | None = None,
 ) -> Trace:
     """One trace from the launches of one call. Lanes keep their first `max_records`."""
-    started = [h[h[:, Header.FINISHES] > 0, Header.START_NS] for h in (b.headers for b in buffers)]
+    started = [h[h[:, Header.END_NS] != 0, Header.START_NS] for h in (b.headers for b in buffers)]
     if not any(map(len, started)):
         raise MarkerError(
             "no lane was recorded: no thread is a leader, or no chosen block is in the grid"
         )
     origin_ns = int(np.concatenate(started).min())
-    sites = tuple(dict.fromkeys(site for buffer in buffers for site in buffer.sites))
+    sites = tuple(dict.fromkeys(site for buffer in buffers for site in buffer.encoding.sites))
     parts: list[_Decoder] = []
     for index, buffer in enumerate(buffers):
         part = _Decoder(buffer, origin_ns, timer)
@@ -114,24 +122,24 @@ class _Decoder:
         self.lanes, self.records = Lanes.of(0), Records.of(0)
         self.values, self.sums = Values.of(0), RegionTotals.of(0)
         headers = buffer.headers
-        finishes = headers[:, Header.FINISHES]
-        if (finishes > 1).any():
-            lane = int(np.argmax(finishes > 1))
+        leaders, has_ended = headers[:, Header.LEADERS], headers[:, Header.END_NS] != 0
+        if (leaders > 1).any():
+            lane = int(np.argmax(leaders > 1))
             raise MarkerError(
-                f"{self._describe(lane)} has {finishes[lane]} recording threads; "
+                f"{self._describe(lane)} has {leaders[lane]} recording threads; "
                 "`leader` must hold in one thread of each lane"
             )
         self._leave_out(
-            (finishes == 0) & (headers[:, Header.START_NS] != 0),
+            ~has_ended & (leaders > 0),
             "left the kernel by a way that the pass cannot see, such as inline PTX",
         )
         # A block that was suspended can resume on another SM, whose clock is unrelated.
-        moved = (finishes == 1) & (
-            (headers[:, Header.START_SM] != headers[:, Header.END_SM])
+        moved = has_ended & (
+            (headers[:, Header.START_SM] != headers[:, Header.END_FACTS] >> END_SM_SHIFT & 0xFFFF)
             | (headers[:, Header.END_CYCLES] < headers[:, Header.START_CYCLES])
         )
         self._leave_out(moved, "moved to another SM, as happens when processes share a GPU")
-        kept = (finishes == 1) & ~moved
+        kept = has_ended & ~moved
         if moved.any() and not kept.any():
             raise MarkerError(self.warnings[-1])
         self._index, self._headers = np.flatnonzero(kept), headers[kept]
@@ -142,64 +150,47 @@ class _Decoder:
         """Decode the words of trace mode into `lanes`, `records` and `values`."""
         if not len(self._headers):
             return
-        words, headers = self._words, self._headers
-        starts = starts_of(headers[:, Header.WORDS_STORED])
-        tag = (words >> 32 & TAG_MASK).astype(np.uint16)
-        payload = (words >> (32 + TAG_BITS) << 32 | words & 0xFFFFFFFF) & _PAYLOAD_MASK
-
-        def lane_of(positions: Array) -> Array:
-            return np.searchsorted(starts, positions, side="right") - 1
-
-        def since_start(positions: Array, lane: Array, start: Header) -> Array:
-            elapsed: Array = (payload[positions] - headers[lane, start]) & _PAYLOAD_MASK
-            return elapsed
-
-        syncs = np.flatnonzero(tag == Extra.SYNC_NS.tag)
-        lane = lane_of(syncs)
-        clocks = self._fit_clocks(
-            lane,
-            since_start(syncs - 1, lane, Header.START_CYCLES),
-            since_start(syncs, lane, Header.START_NS),
-        )
-
-        markers = np.flatnonzero(tag & KIND_MASK != FINALIZE)
-        lane = lane_of(markers)
-        counts = np.bincount(lane, minlength=len(headers))
-        if cap is not None:
-            within = np.arange(len(markers)) - starts_of(counts)[lane] < cap
-            markers, lane, counts = markers[within], lane[within], np.minimum(counts, cap)
-        cycles = since_start(markers, lane, Header.START_CYCLES)
-        named = self._naming_barriers(tag[markers])
-        cycles[named] &= (1 << _BARRIER_SHIFT) - 1
+        headers = self._headers
+        found = unpack(self._words, headers, self._buffer.encoding.packets)
+        clocks = self._fit_clocks(found.sync_lane, found.sync_cycles, found.sync_ns)
+        if len(found.unsure_lanes):
+            self.warnings.append(
+                f"{len(found.unsure_lanes)} lane(s) had several long waits in a row, one of more "
+                "than 2^32 cycles, and that many may be given to the wrong one; the first is "
+                f"{self._describe(int(self._index[found.unsure_lanes[0]]))}"
+            )
         zero = headers[:, Header.START_CYCLES] + clocks.shift(headers[:, Header.START_SM])
-        self.records = Records.of(
-            len(markers), tag=tag[markers], time_ns=clocks.to_ns(cycles + zero[lane]), cycles=cycles
-        )
-        self._read_lanes(clocks, counts, headers[:, Header.RECORDS] - counts)
-
-        carries = np.flatnonzero((tag[markers - 1] == Extra.VALUE.tag) & (markers > starts[lane]))
-        low = markers[carries] - 1
-        value = payload[low] << TAG_BITS >> TAG_BITS
-        wide = (tag[low - 1] == Extra.VALUE_HIGH.tag) & (low > starts[lane[carries]])
-        value[wide] = payload[low[wide] - 1] << PAYLOAD_BITS | payload[low[wide]]
-        if len(named):
-            value = np.concatenate([value, payload[markers[named]] >> _BARRIER_SHIFT])
-            carries = np.concatenate([carries, named])
-            order = np.argsort(carries, kind="stable")
-            carries, value = carries[order], value[order]
-        self.values = Values.of(len(carries), record=carries + first_record, value=value)
+        time_ns = clocks.to_ns(found.cycles + zero[found.lane])
+        records = Records.of(len(time_ns), tag=found.tag, time_ns=time_ns, cycles=found.cycles)
+        values = Values.of(len(found.carriers), record=found.carriers, value=found.values)
+        counts = np.bincount(found.lane, minlength=len(headers))
+        reached = headers[:, Header.END_FACTS] & (1 << END_SM_SHIFT) - 1
+        self._read_lanes(clocks, counts, reached - counts)
+        if merger := self._merger():
+            records, values = merger.records(records, values, regions)
+            self.lanes = merger.lanes
+        if cap is not None:
+            records, values = self._keep_first(cap, records, values)
+        self.records = records
+        self.values = dataclasses.replace(values, record=values.record + first_record)
         if not self.lanes.lost.any():
             seen = np.flatnonzero(np.bincount(self.records.tag)) >> KIND_BITS
             self._check_reached({regions[event] for event in seen})
 
-    def _naming_barriers(self, tag: Array) -> Array:
-        if not self._buffer.with_barrier:
-            return np.zeros(0, np.int64)
-        if self._lane_cycles.max() >> _BARRIER_SHIFT:
-            raise TraceError("automatic regions cannot time a kernel of more than 2^40 cycles")
-        names_one = np.zeros((MAX_EVENTS, KIND_MASK + 1), bool)
-        names_one[np.ix_(self._buffer.with_barrier, [BEGIN, INSTANT])] = True
-        return np.flatnonzero(names_one.reshape(-1)[tag])
+    def _keep_first(self, cap: int, records: Records, values: Values) -> tuple[Records, Values]:
+        counts = self.lanes.records
+        kept = np.arange(len(records)) - np.repeat(starts_of(counts)[:-1], counts) < cap
+        beyond = np.maximum(counts - cap, 0)
+        self.lanes = dataclasses.replace(
+            self.lanes, records=counts - beyond, lost=self.lanes.lost + beyond
+        )
+        values = values.take(kept[values.record])
+        renumbered = dataclasses.replace(values, record=np.cumsum(kept)[values.record] - 1)
+        return records.take(kept), renumbered
+
+    def _merger(self) -> StandInMerger | None:
+        starts, stand_ins = self._headers[:, Header.START_CYCLES], self._buffer.stand_ins
+        return StandInMerger(self.lanes, starts, self._groups, stand_ins) if stand_ins else None
 
     @property
     def _lane_cycles(self) -> Array:
@@ -212,29 +203,35 @@ class _Decoder:
             return
         none = np.zeros(0, np.int64)
         self._read_lanes(self._fit_clocks(none, none, none), 0, 0)
-        sites = self._buffer.sites
-        sums = self._words.reshape(len(self._headers), -1, len(Sum))[:, : len(sites)]
-        balanced = sums[..., Sum.OPEN] == 0
+        encoding = self._buffer.encoding
+        sites = encoding.sites
+        cells = self._words.reshape(len(self._headers), -1, len(Sum))
+        sums, opened = cells[:, : len(sites)], cells[:, len(sites) :, 0]
+        counts = sums[:, list(encoding.counted_by), Sum.COUNT]
+        balanced = opened == 0 if opened.shape == counts.shape else np.ones(counts.shape, bool)
         for index in np.flatnonzero(~balanced.all(axis=0)):
             self._leave_out(
                 self._index[~balanced[:, index]],
                 f"did not end {sites[index].name!r} as often as they began it",
                 "that region's totals",
             )
-        if len(narrow := np.array(self._buffer.narrow_sites, np.int64)):
+        if len(narrow := np.array(encoding.narrow_sites, np.int64)):
             too_long = np.flatnonzero(self._lane_cycles >> 32)
             balanced[np.ix_(too_long, narrow)] = False
             why = 'ran for more than 2^32 cycles, which only mode="trace" can time'
             self._leave_out(self._index[too_long], why, "their busiest automatic regions")
-        lane, site = np.nonzero(balanced & (sums[..., Sum.COUNT] > 0))
-        self.sums = RegionTotals.of(
+        lane, site = np.nonzero(balanced & (counts > 0))
+        totals = RegionTotals.of(
             len(lane),
-            lane=lane + first_lane,
+            lane=lane,
             site=np.array([all_sites.index(s) for s in sites], np.int64)[site],
             cycles=sums[lane, site, Sum.CYCLES],
-            count=sums[lane, site, Sum.COUNT],
+            count=counts[lane, site],
         )
-        reached = (sums[..., Sum.COUNT] > 0).any(axis=0) | ~balanced.all(axis=0)
+        if merger := self._merger():
+            totals, self.lanes = merger.sums(totals, [it.name for it in all_sites]), merger.lanes
+        self.sums = dataclasses.replace(totals, lane=totals.lane + first_lane)
+        reached = (counts > 0).any(axis=0) | ~balanced.all(axis=0)
         self._check_reached({sites[index].name for index in np.flatnonzero(reached)})
 
     def _fit_clocks(self, lane: Array, cycles: Array, ns: Array) -> SmClocks:
@@ -247,7 +244,7 @@ class _Decoder:
             )
 
         clocks = SmClocks(
-            joined(0 * lane, Header.START_SM, Header.END_SM),
+            joined(0 * lane, Header.START_SM, Header.START_SM),
             joined(cycles, Header.START_CYCLES, Header.END_CYCLES),
             joined(ns, Header.START_NS, Header.END_NS) - self._origin_ns,
             self._timer,
@@ -267,9 +264,10 @@ class _Decoder:
     def _read_lanes(self, clocks: SmClocks, records: Array | int, lost: Array | int) -> None:
         headers = self._headers
         position, group = np.divmod(self._index, self._groups)
-        role = headers[:, Header.ROLE] - 1
+        role = (headers[:, Header.END_FACTS] >> ROLE_SHIFT) - 1
         if self._buffer.roles:
-            role = np.where(role < 0, np.array(self._buffer.roles)[group], role)
+            roles = np.array([*self._buffer.roles, *(-1 for _ in self._buffer.stand_ins)])
+            role = np.where(role < 0, roles[group], role)
         shift = clocks.shift(headers[:, Header.START_SM])
         self.lanes = Lanes.of(
             len(headers),

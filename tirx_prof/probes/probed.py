@@ -102,4 +102,4 @@ def probe_overhead(
         Footprint(it.registers, it.spill_store_bytes, it.shared_bytes, it.blocks_per_sm)
         for it in (plain, probed)
     )
-    return ProbeOverhead(before, after, plan.storage, plan.fallback_reason)
+    return ProbeOverhead(before, after, plan.encoding.storage, plan.encoding.fallback_reason)

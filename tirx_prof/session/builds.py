@@ -24,7 +24,7 @@ from tirx_prof.support.errors import Error
 from tirx_prof.support.frames import frame_at
 
 _HEADING = re.compile(r'extern "C" __global__ void (?:__\w+__\([^)]*\) )*(\w+)\((.*)\)')
-_PROBES = "tirx_prof::Probe<"
+_PROBES = "using tirx_prof_recorder_"
 _LEFT_BY_NVRTC = b"\0_ZN4cuda3std"  # symbols from TVM's preamble
 _MOST_GUESSES = 3
 

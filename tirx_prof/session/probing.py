@@ -53,7 +53,8 @@ class ProbedKernel:
         if not plans or signatures_in(cuda).get(name) != build.signatures[name]:
             raise MarkerError("its markers need parameters that the kernel itself does not take")
         self.plan = plans[0]
-        self.dynamic_shared_bytes = max(self.plan.shared_end_bytes, plain.dynamic_shared_bytes or 0)
+        staged_bytes = self.plan.encoding.shared_end_bytes
+        self.dynamic_shared_bytes = max(staged_bytes, plain.dynamic_shared_bytes or 0)
         self._resources = dataclasses.replace(
             self.compilation.resources[name],
             threads=plain.threads,

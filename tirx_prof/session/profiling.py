@@ -250,7 +250,7 @@ class Profiled:
         found = probe_overhead(plan, *(a.resources[plan.name] for a in (self.plain, self.artifact)))
         before, after = found.plain, found.profiled
         crowded = (after.blocks_per_sm or 0) < (before.blocks_per_sm or 0)
-        if plan.fallback_reason or crowded:
+        if found.fallback_reason or crowded:
             cost = "the probes' registers cost occupancy" if crowded else "expect a larger slowdown"
             warnings.warn(f"{plan.name}: {found}; {cost}", CompileWarning, stacklevel=5)
         return found

@@ -1,15 +1,18 @@
 """How a kernel's threads are divided into lanes, and which thread records each."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tirx_prof.capture.places import Group
+from tirx_prof.capture.places import Group, Place, SiteKind
+from tirx_prof.capture.stand_ins import StandIn
 from tirx_prof.codegen import ir
-from tirx_prof.codegen.arch import WARPGROUP_THREADS
+from tirx_prof.codegen.arch import WARP_THREADS, WARPGROUP_THREADS
 from tirx_prof.codegen.ir import DeviceEntry, Expr, Stmt
 from tirx_prof.probes.markers import Kind, Marker, marker_of
+from tirx_prof.probes.passes.first_warps import leave_first_warps
 from tirx_prof.probes.passes.reach import Reach, Unknown
 from tirx_prof.probes.passes.regions import RECORDED
 from tirx_prof.probes.passes.roles import Roles
@@ -21,15 +24,17 @@ from tirx_prof.support.errors import MarkerError
 class Lanes:
     """A kernel's lanes: as its author chose them, or else one for each thread in `leaders`.
 
-    `groups` and `warp_roles` are empty where only the launch settles them.
+    Attributes:
+        count: The recording threads of a block, unless that follows from its size.
+        groups, warp_roles: Empty where only the launch settles them.
+        stand_ins: The threads that record what a lane's own thread does not come to.
     """
 
-    def __init__(self, entry: DeviceEntry, leaders: Sequence[int] | None) -> None:
+    def __init__(
+        self, entry: DeviceEntry, leaders: Sequence[int] | None, places: Mapping[str, Place]
+    ) -> None:
         self.marker, self._leaders = _lanes_of(entry), leaders
         self.unit = "lane" if leaders else self.marker.name
-        self.count = len(leaders) if leaders else None
-        if self.unit == OWN_GROUPS:
-            self.count = int(self.marker.operands[2])
         self._markers = {
             statement: marker.name
             for statement in ir.walk(entry.statement)
@@ -38,28 +43,48 @@ class Lanes:
         self.reach: Reach | None = None
         self.groups: tuple[Group, ...] = ()
         self.warp_roles: tuple[str, ...] = ()
+        self.stand_ins: tuple[StandIn, ...] = ()
         if threads := ir.constant(entry.threads):
             self.reach = Reach(entry.statement, threads)
             roles = Roles(self.reach, list(self._markers))
-            self.groups = tuple(map(roles.group, leaders or self._authors_leaders(self.reach)))
+            chosen = list(leaders or self._authors_leaders(self.reach))
+            if not self.marker.operands:
+                sites = self._markers | _waits_of_one_thread(entry.statement, places)
+                moved, self.stand_ins = leave_first_warps(self.reach, chosen, sites, places)
+                if moved != chosen:
+                    chosen, self._leaders = moved, [*moved, *(it.thread for it in self.stand_ins)]
+            self.groups = tuple(map(roles.group, chosen))
             self.warp_roles = tuple(roles.of_warp)
+        self.count = len(self._leaders) if self._leaders else None
+        if self.unit == OWN_GROUPS:
+            self.count = int(self.marker.operands[2])
+
+    @property
+    def _threads(self) -> list[int]:
+        return [it.thread for it in self.groups] + [it.thread for it in self.stand_ins]
+
+    @property
+    def has_warp_each(self) -> bool:
+        """Whether no two recording threads can lie in one warp."""
+        warps = [thread // WARP_THREADS for thread in self._threads]
+        return len(set(warps)) == len(warps) if warps else not self.marker.operands
 
     def group_and_leader(self, marker: Marker) -> tuple[Expr, Expr]:
-        """A thread's lane, and whether it records. `marker` is the one that opens the lane."""
+        """A thread's row, and whether it records. `marker` is the one that opens the lane."""
         if self.unit == OWN_GROUPS:
             return marker.operands[1], marker.operands[0]
         thread = ir.device_call("tirx_prof::thread_in_block", source="", returns="uint32")
         zero = ir.const(0, "uint32")
         if self._leaders:
-            first, *others = (ir.const(leader, "uint32") for leader in self._leaders)
-            group = sum((ir.GE(thread, it).astype("uint32") for it in others), zero)
-            return group, functools.reduce(ir.Or, (ir.EQ(thread, it) for it in (first, *others)))
+            leads = [ir.EQ(thread, ir.const(it, "uint32")) for it in self._leaders]
+            rows = (it.astype("uint32") * ir.const(row, "uint32") for row, it in enumerate(leads))
+            return sum(rows, zero), functools.reduce(ir.Or, leads)
         unit = ir.const(LANE_THREADS[self.unit], "uint32")
         return thread // unit, marker.operands[0] if marker.operands else ir.EQ(thread % unit, zero)
 
     def doubtful_regions(self) -> set[str]:
         """The regions that threads may pass without any recording thread doing so."""
-        reach, leaders = self.reach, [group.thread for group in self.groups]
+        reach, leaders = self.reach, self._threads
         if not reach:
             return set(self._markers.values())
 
@@ -79,8 +104,22 @@ class Lanes:
         if isinstance(leads, Unknown) or isinstance(group, Unknown):
             return []
         found = sorted((int(group[thread]), int(thread)) for thread in np.flatnonzero(leads))
-        is_whole = [lane for lane, _ in found] == list(range(self.count or int(group[-1]) + 1))
+        is_whole = [lane for lane, _ in found] == list(
+            range(int(operands[2] if operands[2:] else group[-1] + 1))
+        )
         return [thread for _, thread in found] if is_whole else []
+
+
+def _waits_of_one_thread(entry: Stmt, places: Mapping[str, Place]) -> dict[Stmt, str]:
+    """The sites whose automatic markers stand outside the `if` that picks their thread."""
+    found = {}
+    for block in ir.walk(entry):
+        for first, second in itertools.pairwise(ir.blocks_of(block)):
+            marker = marker_of(first) if isinstance(second, ir.IfThenElse) else None
+            place = places.get(marker.name) if marker and marker.kind is Kind.BEGIN else None
+            if place and place.automatic and place.kind != SiteKind.KERNEL:
+                found[second.then_case] = place.region
+    return found
 
 
 def _lanes_of(entry: DeviceEntry) -> Marker:

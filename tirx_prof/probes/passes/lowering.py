@@ -1,36 +1,31 @@
-"""The pass that turns markers into probes: it numbers the regions, and picks lanes and storage.
+"""The pass that turns markers into probes: it numbers the regions, and picks lanes and a strategy.
 
 The kernel keeps its signature. Before each launch its host code calls `LAUNCH_HOOK` with the size
 of the grid, and gets back where the records go. A build for replays is launched without host code,
 with the parameters of the plain kernel, and reads the same from constant memory.
 """
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from tirx_prof.capture import layouts
-from tirx_prof.capture.model import Mode, Storage
-from tirx_prof.capture.places import ARRIVALS
+from tirx_prof.capture.model import Array, Mode
+from tirx_prof.capture.places import ARRIVALS, SiteKind
 from tirx_prof.codegen import ir
 from tirx_prof.codegen.arch import WARP_THREADS
 from tirx_prof.codegen.ir import DeviceEntry, Expr, IRModule, Stmt, map_entries
 from tirx_prof.codegen.resources import KernelResources
-from tirx_prof.probes.markers import Kind, Marker, marker_of, markers_in
+from tirx_prof.probes.markers import Kind, Marker, markers_in
 from tirx_prof.probes.passes.automatic import Marked
 from tirx_prof.probes.passes.early_reads import settle_barriers
-from tirx_prof.probes.passes.flushing import FlushPoints
 from tirx_prof.probes.passes.lanes import Lanes
 from tirx_prof.probes.passes.refusal import locate_kernels
-from tirx_prof.probes.passes.regions import (
-    RECORDED,
-    Region,
-    RegionWalker,
-    is_hot_loop,
-    most_records,
-)
-from tirx_prof.probes.passes.statements import compiles_to_nothing
-from tirx_prof.probes.passes.summary_sums import SummaryLayout
+from tirx_prof.probes.passes.regions import RECORDED, Region, RegionWalker, most_records
+from tirx_prof.probes.passes.strategy import Body, Calls, Strategy
+from tirx_prof.probes.passes.summing import MOST_IN_REGISTERS, Summing
+from tirx_prof.probes.passes.tracing import Tracing
 from tirx_prof.probes.passes.watchdog import Watchdog
 from tirx_prof.probes.recorders.device_code import device_code
 from tirx_prof.probes.recorders.plan import (
@@ -41,11 +36,10 @@ from tirx_prof.probes.recorders.plan import (
     LAUNCH_HOOK,
     KernelPlan,
 )
-from tirx_prof.probes.recorders.staging import Staging, find_staging
 from tirx_prof.support.errors import MarkerError
 from tirx_prof.support.integers import ceil_div
 
-_KINDS = {Kind.BEGIN: layouts.BEGIN, Kind.END: layouts.END, Kind.INSTANT: layouts.INSTANT}
+_FIXED_STATE_WORDS, _STATE_WORDS_PER_SITE = 24, 4
 
 
 @dataclass(frozen=True)
@@ -104,109 +98,133 @@ def instrument(
     def lower_entry(entry: DeviceEntry) -> Stmt:
         if not markers_in(entry.statement):
             return entry.statement
-        lowering = _KernelLowering(entry, plain.get(entry.name), shared)
-        plans.append(lowering.plan)
-        return lowering.launch(len(plans) - 1)
+        if entry.name not in plain:
+            raise MarkerError(
+                f"{entry.place}: TVM built no kernel named {entry.name} for this code; remove any "
+                "kernel that can never run, and rename any function that is named like a kernel"
+            )
+        kernel = _Kernel(entry, len(plans), plain[entry.name], shared)
+        plans.append(kernel.plan)
+        return kernel.launch()
 
     lowered = map_entries(module, lower_entry)
     return Instrumented(lowered, regions, tuple(shared.roles), tuple(plans))
 
 
-class _KernelLowering:
-    """Lowers the markers of one kernel."""
+class _Kernel:
+    """Starts and ends the lanes of one kernel, and leaves its markers to the mode's strategy."""
 
-    def __init__(self, entry: DeviceEntry, plain: KernelResources | None, shared: _Shared) -> None:
-        if plain is None:
-            raise MarkerError(
-                f"{entry.place}: TVM built no kernel named {entry.name} for this code; remove any "
-                "kernel that can never run, and rename any function that is named like a kernel"
-            )
-        self._entry, self._shared, marked = entry, shared, shared.marked
-        self._automatic = {p.region: p for p in marked.places if p.automatic} if marked else {}
+    def __init__(
+        self, entry: DeviceEntry, index: int, plain: KernelResources, shared: _Shared
+    ) -> None:
+        self._entry, self._index, self._shared, marked = entry, index, shared, shared.marked
+        self._places = {it.region: it for it in marked.places} if marked else {}
         self._fields = {
-            name: _constant_field(index) if shared.for_replay else ir.Var(f"prof_{name}", "int64")
-            for index, name in enumerate(LAUNCH_FIELDS)
+            name: _constant_field(at) if shared.for_replay else ir.Var(f"prof_{name}", "int64")
+            for at, name in enumerate(LAUNCH_FIELDS)
         }
-        self._lanes = lanes = Lanes(entry, marked.leaders.get(entry.name) if marked else None)
-        self._body = settle_barriers(entry.statement.body)
-        if shared.watchdog:
-            watch = (self._fields["hang_log"], self._fields["hang_timeout_ns"])
-            self._body = shared.watchdog.guard(self._body, *watch, entry.name, lanes.warp_roles)
-        markers = [marker for marker in markers_in(entry.statement) if marker.kind in RECORDED]
-        value_words = max(map(_value_words, markers), default=0)
-        self._with_barrier = {marker.name for marker in markers if marker.barrier is not None}
-        self._adjacent: set[Stmt] = set()
-        self._sums: SummaryLayout | None = None
-        self._flush_points: FlushPoints | None = None
-        self._staging: Staging | None = None
-        self._in_hot_loop: set[Stmt] = set()
-        storage: Storage = "registers"
-        reason = None
-        if shared.mode == "summary":
-            others = {place.region for place in marked.places} if marked else set()
-            self._sums = sums = SummaryLayout(entry, plain, others, lanes.reach)
-            recorder = (
-                f"SummaryRecorder<{sums.wide_end}, {sums.narrow_end}, {max(len(sums.sites), 1)}>"
-            )
-        else:
-            storage, reason, recorder = self._choose_sink(plain, value_words)
-        state_words = 24 + len(layouts.Sum) * (self._sums.narrow_end if self._sums else 0)
-        self._probe = f"tirx_prof::Probe<tirx_prof::{recorder}, {state_words}>"
-        self._state = ir.decl_buffer((state_words,), "uint64", name="prof_state", scope="local")
+        leaders = marked.leaders.get(entry.name) if marked else None
+        self._lanes = lanes = Lanes(entry, leaders, self._places)
+        markers = [it for it in markers_in(entry.statement) if it.kind in RECORDED]
+        sums = min(len(markers), MOST_IN_REGISTERS) if shared.mode == "summary" else 0
+        self._state_words = _FIXED_STATE_WORDS + _STATE_WORDS_PER_SITE * sums
+        self._call = Calls(index, self._state_words)
+        self._strategy = self._choose_strategy(self._body(), plain)
         roles = [lanes.warp_roles[it.thread // WARP_THREADS] for it in lanes.groups if marked]
         shared.roles.extend(role for role in dict.fromkeys(roles) if role not in shared.roles)
         self.plan = KernelPlan(
             name=entry.name,
             lane_unit=lanes.unit,
             own_groups=lanes.count,
-            storage=storage,
-            fallback_reason=reason,
             most_records=most_records(entry.statement),
-            value_words=value_words,
             regions=self._expected_regions(markers),
-            sites=tuple(self._sums.sites) if self._sums else (),
+            encoding=self._strategy.encoding,
             lanes=lanes.groups,
             roles=tuple(map(shared.roles.index, roles)),
-            with_barrier=tuple(sorted(map(shared.regions.index, self._with_barrier))),
-            narrow_sites=tuple(range(self._sums.wide_end, self._sums.narrow_end))
-            if self._sums
-            else (),
+            stand_ins=lanes.stand_ins,
             frames=entry.grid_frames,
-            shared_end_bytes=self._staging.end_bytes if self._staging else 0,
         )
 
-    def launch(self, kernel_index: int) -> Stmt:
+    def launch(self) -> Stmt:
         """The host's call of the launch hook, followed by the kernel with its probes."""
-        kernel = ir.with_blocks(self._entry.statement, [self._device_body()])
+        strategy, call = self._strategy, self._call
+        source = device_code("managed.cuh") + device_code(strategy.source_file)
+        source += f"using {call.type} = {strategy.recorder};\n"
+        reset = f"{call.type}::reset<{self._state_words}>"
+        prologue = (
+            ir.AllocBuffer(call.state),
+            ir.Evaluate(ir.device_call(reset, call.state.data, source=source)),
+        )
+        body = strategy.statement
+        if size_bytes := strategy.encoding.shared_end_bytes:
+            body = _with_shared_bytes(body, size_bytes)
+        body = ir.inside_scopes(body, lambda it: ir.sequence(*prologue, it))
+        kernel = ir.with_blocks(self._entry.statement, [body])
         if self._shared.for_replay:
             return kernel
         answer, allocation, words = ir.host_words("prof_launch", len(LAUNCH_FIELDS))
         sizes = (self._entry.blocks, self._entry.threads)
         return ir.sequence(
             allocation,
-            ir.Evaluate(ir.call_packed(LAUNCH_HOOK, kernel_index, *sizes, answer)),
+            ir.Evaluate(ir.call_packed(LAUNCH_HOOK, self._index, *sizes, answer)),
             *map(ir.Bind, self._fields.values(), words),
             kernel,
         )
 
-    def _choose_sink(
-        self, plain: KernelResources, value_words: int
-    ) -> tuple[Storage, str | None, str]:
-        if self._shared.marked:
-            self._flush_points = FlushPoints(self._body, lambda m: 1 + _value_words(m))
-            self._adjacent = _adjacent_arrivals(self._body) - self._flush_points.before
-            slack_words = self._flush_points.most_words + 3  # and a sync, and a pad
-        else:
-            slack_words = _slack_words(self._entry, value_words)
+    def _body(self) -> Body:
+        """The kernel with all that does not depend on the mode."""
+        call, lanes, finish = self._call, self._lanes, self._call("finish")
+        markers: dict[Stmt, tuple[Marker, Region | None]] = {}
+        origins: dict[Stmt, Stmt] = {}
+        opens: list[Stmt] = []
+        finishes: list[Stmt] = []
+
+        def open_lane(marker: Marker) -> Stmt:
+            fields = (self._fields[name] for name in LANE_FIELDS)
+            opens.append(call("open", *fields, *lanes.group_and_leader(marker)))
+            return opens[-1]
+
+        def lower(marker: Marker, statement: Stmt, region: Region | None) -> Stmt:
+            if marker.kind is Kind.LANES:
+                opening = (open_lane(marker), call("store_start", True)) if marker.operands else ()
+                return ir.sequence(*opening)
+            if marker.kind is Kind.ROLE:
+                return call("role", self._shared.roles.index(marker.name))
+            own = marker.statement(statement.span)
+            markers[own], origins[own] = (marker, region), statement
+            return own
+
+        body = settle_barriers(self._entry.statement.body)
+        if watchdog := self._shared.watchdog:
+            watch = (self._fields["hang_log"], self._fields["hang_timeout_ns"])
+            body = watchdog.guard(body, *watch, self._entry.name, lanes.warp_roles)
+        walker = RegionWalker(lower, finish)
+        body = walker.rewrite(_around_roles(body, call("store_start", False), finish))
+        if not lanes.marker.operands:
+            body = ir.inside_scopes(body, lambda it: ir.sequence(open_lane(lanes.marker), it))
+
+        def threads_at(marker: Stmt) -> Array:
+            return lanes.reach.of[origins[marker]] if lanes.reach else np.ones(1, bool)
+
+        def own_finish(statement: Stmt) -> Stmt:  # a strategy tells statements apart by identity
+            if not statement.same_as(finish):
+                return statement
+            finishes.append(call("finish"))
+            return finishes[-1]
+
+        body = ir.transform(body, own_finish)
+        is_nested = walker.properly_nested
+        return Body(body, markers, opens, finishes, is_nested, threads_at, lanes.has_warp_each)
+
+    def _choose_strategy(self, body: Body, plain: KernelResources) -> Strategy:
         groups = self._lanes.count
         if groups is None and plain.threads:
             groups = ceil_div(plain.threads, LANE_THREADS[self._lanes.unit])
-        found = find_staging(plain, groups, slack_words)
-        if not isinstance(found, Staging):
-            return "global", found, "TraceRecorder<tirx_prof::GlobalSink>"
-        self._staging = found
-        sink = f"SharedSink<{found.offset_bytes}, {found.half_words}, {slack_words}>"
-        return "shared", None, f"TraceRecorder<tirx_prof::{sink}>"
+        if self._shared.mode == "summary":
+            return Summing(body, self._call, plain, self._places, groups)
+        named = (SiteKind.BARRIER, SiteKind.BARRIER_ARRIVAL)
+        at_named = {name for name, place in self._places.items() if place.kind in named}
+        return Tracing(body, self._call, plain, self._shared.regions, at_named, groups)
 
     def _expected_regions(self, markers: list[Marker]) -> tuple[str, ...]:
         """The regions whose absence from a capture deserves a warning.
@@ -215,87 +233,12 @@ class _KernelLowering:
         it.
         """
         doubtful = self._lanes.doubtful_regions()
+        automatic = {name: it for name, it in self._places.items() if it.automatic}
         return tuple(
             name
             for name in _names(markers, RECORDED)
-            if name not in self._automatic
-            or (name in doubtful and self._automatic[name].kind not in ARRIVALS)
+            if name not in automatic or (name in doubtful and automatic[name].kind not in ARRIVALS)
         )
-
-    def _device_body(self) -> Stmt:
-        finish = self._call("finish")
-        if self._flush_points:
-            body = self._insert_flushes(self._body, self._flush_points)
-        elif self._sums:
-            body = self._flush_after_loops(self._body, self._sums)
-        else:
-            body = ir.transform(self._body, self._flush_once_if_hot)
-        body = _around_roles(body, self._call("store_start"), finish)
-        body = RegionWalker(self._lower, finish).rewrite(body)
-        prologue = [ir.AllocBuffer(self._state), self._call("reset", with_source=True)]
-        if not self._lanes.marker.operands:
-            prologue.append(self._open(self._lanes.marker))
-        if self._staging:
-            body = _with_shared_bytes(body, self._staging.end_bytes)
-        return ir.inside_scopes(body, lambda s: ir.sequence(*prologue, s))
-
-    def _insert_flushes(self, statement: Stmt, flush_points: FlushPoints) -> Stmt:
-        blocks = [self._insert_flushes(block, flush_points) for block in ir.blocks_of(statement)]
-        first = [self._call("flush")] if statement in flush_points.before else []
-        return ir.sequence(*first, ir.with_blocks(statement, blocks))
-
-    def _flush_after_loops(self, statement: Stmt, sums: SummaryLayout) -> Stmt:
-        if ir.is_loop(statement):
-            flushes = (self._call("flush_site", site) for site in sums.narrow_within(statement))
-            return ir.sequence(statement, *flushes)
-        blocks = [self._flush_after_loops(block, sums) for block in ir.blocks_of(statement)]
-        return ir.with_blocks(statement, blocks)
-
-    def _flush_once_if_hot(self, statement: Stmt) -> Stmt:
-        """In a hot loop, flush once an iteration; elsewhere each marker flushes for itself."""
-        if not is_hot_loop(statement):
-            return statement
-        self._in_hot_loop.update(s for s in ir.walk(statement) if marker_of(s))
-        body = ir.sequence(self._call("flush"), statement.body)
-        return ir.with_blocks(statement, [body])
-
-    def _lower(self, marker: Marker, statement: Stmt, region: Region | None) -> Stmt:
-        if marker.kind is Kind.LANES:
-            opening = (self._open(marker), self._call("store_start")) if marker.operands else ()
-            return ir.sequence(*opening)
-        if marker.kind is Kind.ROLE:
-            return self._call("role", self._shared.roles.index(marker.name))
-        if self._sums:
-            index, checked = self._sums.index(marker, region), not self._sums.nested
-        else:
-            index = self._shared.regions.index(marker.name)
-            checked = not self._flush_points and statement not in self._in_hot_loop
-        innermost = bool(region and region.innermost)
-        # C++ widens the value: TVM would fold a cast of ours into the author's, and lose that.
-        value = (marker.operands[0] if marker.operands else 0, _value_words(marker))
-        has_barrier = marker.name in self._with_barrier
-        call = self._call(
-            "mark",
-            _KINDS[marker.kind],
-            index,
-            checked,
-            innermost,
-            *value,
-            has_barrier,
-            statement in self._adjacent,
-        )
-        names_barrier = marker.barrier is not None and not self._sums
-        first = [self._call("name_barrier", marker.barrier)] if names_barrier else []
-        return ir.sequence(*first, ir.Evaluate(call.value, statement.span))
-
-    def _open(self, marker: Marker) -> Stmt:
-        fields = (self._fields[name] for name in LANE_FIELDS)
-        return self._call("open", *fields, *self._lanes.group_and_leader(marker))
-
-    def _call(self, method: str, *arguments: Expr, with_source: bool = False) -> Stmt:
-        source = device_code("managed.cuh") if with_source else ""
-        name = f"{self._probe}::{method}"
-        return ir.Evaluate(ir.device_call(name, self._state.data, *arguments, source=source))
 
 
 def _constant_field(index: int) -> Expr:
@@ -309,36 +252,6 @@ def _constant_field(index: int) -> Expr:
 
 def _names(markers: list[Marker], kinds: tuple[Kind, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(marker.name for marker in markers if marker.kind in kinds))
-
-
-def _value_words(marker: Marker) -> int:
-    if not marker.operands:
-        return 0
-    return 2 if ir.dtype_of(marker.operands[0]).endswith("64") else 1
-
-
-def _adjacent_arrivals(body: Stmt) -> set[Stmt]:
-    """The arrival markers that directly follow a wait's end, and so can reuse its clock read."""
-    found = set()
-    for block in ir.walk(body):
-        steps = [s for s in ir.blocks_of(block) if not compiles_to_nothing(s)]
-        for first, second in itertools.pairwise(steps if isinstance(block, ir.SeqStmt) else ()):
-            end, arrival = marker_of(first), marker_of(second)
-            if end and end.kind is Kind.END and arrival and arrival.barrier is not None:
-                found |= {second} if arrival.kind is Kind.INSTANT else set()
-    return found
-
-
-def _slack_words(entry: DeviceEntry, value_words: int) -> int:
-    """The most words written between two flushes: an iteration or a begin, a marker and a sync."""
-    iterations = (
-        min(
-            sum(1 + _value_words(m) for m in markers_in(loop) if m.kind in RECORDED),
-            int(most_records(loop.body)) * (1 + value_words),
-        )
-        for loop in filter(is_hot_loop, ir.walk(entry.statement))
-    )
-    return max([1 + value_words, *iterations]) + (1 + value_words) + 2
 
 
 def _around_roles(body: Stmt, first: Stmt, last: Stmt) -> Stmt:

@@ -11,7 +11,6 @@ from tirx_prof.probes.markers import Kind, Marker, erase_markers, marker_of, mar
 from tirx_prof.probes.passes.statements import predicate_of
 
 RECORDED = (Kind.BEGIN, Kind.END, Kind.INSTANT)
-_MOST_HOT_RECORDS = 16
 # A region's name after those of the regions around it.
 Path = tuple[str, ...]
 
@@ -130,23 +129,6 @@ def most_records(statement: Stmt) -> float:
         trips = ir.constant(statement.extent)
         return math.inf if trips is None else max(trips, 1) * inner[0]
     return sum(inner)
-
-
-def is_hot_loop(statement: Stmt) -> bool:
-    """Whether this is an innermost loop that passes a few markers in every iteration."""
-    if not ir.is_loop(statement):
-        return False
-    markers = filter(None, map(marker_of, flatten(statement.body)))
-    inner = filter(ir.is_loop, ir.walk(statement.body))
-    return (
-        sum(marker.kind in RECORDED for marker in markers) >= 2
-        and most_records(statement.body) <= _MOST_HOT_RECORDS
-        and all(_is_unrolled(loop) and not most_records(loop) for loop in inner)
-    )
-
-
-def _is_unrolled(loop: Stmt) -> bool:
-    return getattr(loop, "kind", None) in (ir.ForKind.UNROLLED, ir.ForKind.VECTORIZED)
 
 
 def _is_transparent(statement: Stmt) -> bool:

@@ -28,6 +28,7 @@ _WORK = {
     Work.MMA: r"(?<![a-z])(wg)?mma(?!_(wait|commit|fence|encode|noop|store|fill))|tile_gemm",
     Work.STORES: r"s2g|ptx_st_.*global|st_global",
 }
+_ALIGNED = re.compile(r"^(ptx_\S*_aligned|ptx_bar_(sync|arrive)|cuda_(cta|warpgroup)_sync)")
 _TRIES = re.compile(r"mbarrier_(try|test)_wait")
 _POLLS = re.compile(r"^ptx_(ld|atom).*_(acquire|relaxed|volatile)|ld_acquire|atomic")
 _SLEEPS = re.compile(r"nano_?sleep")
@@ -68,6 +69,11 @@ def may_hold_barrier(statement: Stmt) -> bool:
         not isinstance(statement, ir.While)
         and wait_kind(statement) in (SiteKind.BARRIER, SiteKind.CLUSTER, SiteKind.GRID)
     )
+
+
+def needs_whole_warp(statement: Stmt) -> bool:
+    """Whether all threads of a warp must run a simple statement together."""
+    return predicate_of(statement) is None and bool(_ALIGNED.search(_words(statement)))
 
 
 def drains_wgmma(statement: Stmt) -> bool:

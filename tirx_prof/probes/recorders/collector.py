@@ -124,7 +124,7 @@ class Collector:
         # A trace's headers say how much of the rest counts, so only they need clearing.
         rows = buffer[PREFIX_WORDS:].view(layout.shape)
         buffer[:PREFIX_WORDS].zero_()
-        rows[:, : None if plan.sites else HEADER_WORDS].zero_()
+        rows[:, : None if plan.encoding.sites else HEADER_WORDS].zero_()
         torch.cuda.current_stream(device).synchronize()  # the kernel may run on a stream of TVM's
         fields = layout.fields(buffer.data_ptr(), 0 if table is None else table.data_ptr())
         if self._hang_timeout_s is not None:

@@ -14,9 +14,13 @@ _SCALARS = (
     "TAG_BITS",
     "TVM_LANE_BITS",
     "OVERFLOW_EVENT",
-    "PAYLOAD_BITS",
-    "BARRIER_BITS",
-    "EPOCH_SHIFT",
+    "PACKET_FIELDS",
+    "PACKET_WORDS",
+    "LAYOUT_BITS",
+    "MBARRIER_SHIFT",
+    "SYNC_LAYOUT",
+    "END_SM_SHIFT",
+    "ROLE_SHIFT",
     "HANG_LINES",
     "HEADER_WORDS",
     "PREFIX_WORDS",
@@ -30,10 +34,8 @@ def device_code(file_name: str) -> str:
     constants = (
         {name: getattr(layouts, name) for name in _SCALARS}
         | {f"HEADER_{word.name}": word.value for word in layouts.Header}
-        | {f"SUM_{word.name}": word.value for word in layouts.Sum}
         | {f"HANG_{word.name}": word.value for word in layouts.Hang}
-        | {"SUM_WORDS": len(layouts.Sum), "HANG_WORDS": len(layouts.Hang)}
-        | {f"TAG_{extra.name}": extra.tag for extra in layouts.Extra}
+        | {"HANG_WORDS": len(layouts.Hang)}
     )
     definitions = ", ".join(f"{name} = {value}" for name, value in constants.items())
     return _once(

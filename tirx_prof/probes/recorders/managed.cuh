@@ -1,9 +1,10 @@
-// The managed form. Each thread keeps one of these structs in registers; only a lane's leader
-// stores anything. All threads run the arithmetic, so that the usual path has no divergent branch.
+// What the recorders of the managed form share. Each thread keeps a recorder in registers, and only
+// a lane's leader stores. All threads run the arithmetic, so the usual path has no divergent branch.
 namespace tirx_prof {
 
 #define TIRX_PROF_INLINE __forceinline__ __device__
 
+// ptxas reads only the low half if the high one is not used. %clock itself would be a slow S2R.
 TIRX_PROF_INLINE uint64_t read_cycles() {
   uint64_t cycles;
   asm volatile("mov.u64 %0, %%clock64;" : "=l"(cycles)::"memory");
@@ -43,326 +44,177 @@ struct Stamp {
   static TIRX_PROF_INLINE Stamp now() { return {read_cycles(), read_ns(), read_sm()}; }
 };
 
-// A lane's place in the buffer: a header, then `capacity` words.
+constexpr uint32_t PACKET_BYTES = 8 * PACKET_WORDS;
+
+TIRX_PROF_INLINE void store_pair(uint64_t* at, uint64_t first, uint64_t second) {
+  *reinterpret_cast<ulonglong2*>(at) = make_ulonglong2(first, second);
+}
+
+// A lane's row of the buffer: a header, then room for `capacity` packets. Places in the buffer are
+// counted in packets, so that one fits a register.
 struct Lane {
   uint64_t* buffer;
-  uint32_t index, capacity, role;
-  uint32_t lead;  // as a bool it would be masked before each use
+  uint32_t capacity, role;
+  uint32_t end;  // of the row; 0 in a thread that does not record
   Stamp start;
   bool start_pending;
 
   // Blocks from `first_block` on are recorded, `block_span` of them. If there is a table, it gives
   // the position in the buffer of each of those, or -1.
-  TIRX_PROF_INLINE void open(uint64_t address, uint32_t capacity_words, uint32_t groups, uint64_t table,
-                             uint64_t first_block, uint64_t block_span, uint32_t group,
-                             bool leader) {
-    uint64_t position =
-        (uint64_t(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x - first_block;
-    lead = leader && position < block_span;
-    if (lead && table) {
-      const int32_t chosen = reinterpret_cast<const int32_t*>(table)[position];
-      position = chosen;
-      lead = chosen >= 0;
-    }
-    buffer = static_cast<uint64_t*>(__cvta_global_to_generic(address));
-    if (lead && group >= groups) {
-      buffer[0] = 1;
-      lead = 0;
-    }
-    capacity = capacity_words;
-    index = uint32_t(position) * groups + group;
+  TIRX_PROF_INLINE void open(uint64_t address, uint32_t capacity_words, uint32_t groups,
+                             uint64_t table, uint64_t first_block, uint64_t block_span,
+                             uint32_t group, bool leads) {
     start = Stamp::now();
     start_pending = true;
+    uint64_t position =
+        uint64_t(blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x - first_block;
+    leads = leads && position < block_span;
+    if (leads && table) {
+      const int32_t chosen = reinterpret_cast<const int32_t*>(table)[position];
+      position = chosen;
+      leads = chosen >= 0;
+    }
+    buffer = static_cast<uint64_t*>(__cvta_global_to_generic(address));
+    if (leads && group >= groups) {
+      buffer[0] = 1;
+      leads = false;
+    }
+    capacity = capacity_words / PACKET_WORDS;
+    const uint32_t rows = uint32_t(position) * groups + group + 1;
+    end = leads ? PREFIX_WORDS / PACKET_WORDS + rows * (HEADER_WORDS / PACKET_WORDS + capacity) : 0;
+    asm volatile("" : "+r"(end));  // or the compiler would also keep `leads` in a register
   }
 
-  TIRX_PROF_INLINE uint64_t* header_of(uint32_t lane) const {
-    return buffer + PREFIX_WORDS + uint64_t(lane) * (HEADER_WORDS + capacity);
+  TIRX_PROF_INLINE uint64_t* at(uint32_t packet) const {
+    return buffer + uint64_t(packet) * PACKET_WORDS;
   }
 
-  // For rare uses: worked out afresh each time, so that only `index` takes a register in between.
+  // Worked out afresh each time, so that only `end` takes a register meanwhile.
   TIRX_PROF_INLINE uint64_t* find_header() const {
-    uint32_t lane = index;
-    asm volatile("" : "+r"(lane));
-    return header_of(lane);
-  }
-
-  TIRX_PROF_INLINE void store(const Stamp& stamp, uint32_t cycles_at, uint32_t ns_at,
-                              uint32_t sm_at) const {
-    uint64_t* header = find_header();
-    header[cycles_at] = stamp.cycles;
-    header[ns_at] = stamp.ns;
-    header[sm_at] = stamp.sm;
+    uint32_t own_end = end;
+    asm volatile("" : "+r"(own_end));
+    return at(own_end - capacity) - HEADER_WORDS;
   }
 
   // A fence in the kernel's prologue would wait for these stores, so the pass calls this after it.
-  TIRX_PROF_INLINE void store_start() {
-    if (start_pending && lead) store(start, HEADER_START_CYCLES, HEADER_START_NS, HEADER_START_SM);
+  TIRX_PROF_INLINE void store_start(bool counts_leaders) {
+    if (start_pending && end) {
+      uint64_t* header = find_header();
+      store_pair(header + HEADER_START_CYCLES, start.cycles, start.ns);
+      if (counts_leaders) {
+        header[HEADER_START_SM] = start.sm;
+        atomicAdd(reinterpret_cast<unsigned long long*>(header + HEADER_LEADERS), 1ull);
+      } else {
+        store_pair(header + HEADER_START_SM, start.sm, 1);
+      }
+    }
     start_pending = false;
   }
 
-  TIRX_PROF_INLINE void stamp_end() {
-    store(Stamp::now(), HEADER_END_CYCLES, HEADER_END_NS, HEADER_END_SM);
-    store_start();
-  }
-
-  TIRX_PROF_INLINE void close(uint64_t records, uint32_t words) {
+  TIRX_PROF_INLINE void close(const Stamp& stamp, uint32_t records, uint32_t packets) {
+    if (!end) return;
     uint64_t* header = find_header();
-    header[HEADER_ROLE] = role;
-    header[HEADER_RECORDS] = records;
-    header[HEADER_WORDS_STORED] = words;
-    atomicAdd(reinterpret_cast<unsigned long long*>(header + HEADER_FINISHES), 1ull);
-  }
-};
-
-// Words wait in two halves of shared memory; a full half leaves through the bulk copy engine.
-// The pass sees to it that at most kSlackWords are put between two looks at `full`.
-template <uint32_t kOffsetBytes, uint32_t kHalfWords, uint32_t kSlackWords>
-struct SharedSink {
-  static constexpr uint32_t kFullBytes = 8 * (kHalfWords - kSlackWords);
-  static_assert(kHalfWords % 2 == 0 && kOffsetBytes % 16 == 0, "bulk copies move 16-byte units");
-  uint32_t cursor, limit, stored;  // to save a register, the limit is odd in the second half
-
-  TIRX_PROF_INLINE void open(uint32_t group) {
-    extern __shared__ __align__(16) unsigned char tirx_prof_shared[];
-    cursor = __cvta_generic_to_shared(tirx_prof_shared) + kOffsetBytes + group * 16 * kHalfWords;
-    limit = cursor + kFullBytes;
+    if (start_pending) {
+      store_pair(header + HEADER_START_CYCLES, start.cycles, start.ns);
+      store_pair(header + HEADER_START_SM, start.sm, 1);
+    }
+    const uint64_t facts = uint64_t(role) << ROLE_SHIFT | uint64_t(stamp.sm) << END_SM_SHIFT;
+    store_pair(header + HEADER_END_CYCLES, stamp.cycles, stamp.ns);
+    store_pair(header + HEADER_WORDS_STORED, packets * PACKET_WORDS, facts | records);
   }
 
-  TIRX_PROF_INLINE void put(const Lane& lane, uint32_t low, uint32_t high) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.shared.v2.b32 [%0], {%1, %2}; }"
-                 ::"r"(cursor), "r"(low), "r"(high), "r"(lane.lead));
-    cursor += 8;
+  TIRX_PROF_INLINE void copy(uint32_t from, uint32_t to, uint32_t index) const {
+    asm volatile("{ .reg .b64 a, b; ld.shared.v2.b64 {a, b}, [%1]; st.global.v2.b64 [%0], {a, b}; }"
+                 ::"l"(at(to + index)), "r"(from + index * PACKET_BYTES) : "memory");
   }
 
-  TIRX_PROF_INLINE bool full() const { return cursor > limit; }
+  // Copies a leader's packets from shared memory to its row. Other threads pass no packets.
+  TIRX_PROF_INLINE void copy_alone(uint32_t from, uint32_t to, uint32_t packets) const {
+#pragma unroll 1
+    for (uint32_t index = 0; index < packets; ++index) copy(from, to, index);
+  }
 
-  // Our commit adds a group to the thread's own. The kernel's "all but the newest N" then covers
-  // at least the copies that it covered before, so its waits stay correct.
-  TIRX_PROF_INLINE void drain(const Lane& lane) {
-    if (cursor & 8) put(lane, 0, TAG_PAD);
-    const uint32_t half = (limit & ~1u) - kFullBytes;
-    const uint32_t words = min((cursor - half) / 8, lane.capacity - stored);
-    // The other half, which is written next, left one drain ago; this seldom has to wait for it.
-    if (lane.lead && stored) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-    if (lane.lead && words) {
+  // The same for all live threads of a warp with one leader at most, which each move a packet. The
+  // loop is the same in all of them, or ptxas would give up uniform registers in the whole kernel.
+  TIRX_PROF_INLINE void copy_together(uint32_t from, uint32_t to, uint32_t packets) const {
+#if __CUDA_ARCH__ >= 800
+    constexpr uint32_t kWarp = ~0u;
+    from = __reduce_max_sync(kWarp, packets ? from : 0);
+    to = __reduce_max_sync(kWarp, packets ? to : 0);
+    packets = __reduce_max_sync(kWarp, packets);
+    __syncwarp();
+    const uint32_t live = __ballot_sync(kWarp, true);
+    uint32_t below;
+    asm volatile("mov.u32 %0, %%lanemask_lt;" : "=r"(below));
+    const uint32_t rank = __popc(live & below), step = __popc(live);
+    int32_t left = packets - rank;
+    from += rank * PACKET_BYTES;
+    to += rank;
+#pragma unroll 1
+    do {
       asm volatile(
-          "fence.proxy.async.shared::cta;\n"
-          "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
-          "cp.async.bulk.commit_group;"
-          ::"l"(lane.find_header() + HEADER_WORDS + stored), "r"(half), "r"(8 * words)
-          : "memory");
-    }
-    stored += words;
-    cursor = limit & 1 ? half - 8 * kHalfWords : half + 8 * kHalfWords;
-    limit = cursor + kFullBytes + (~limit & 1);
+          "{ .reg .pred p; .reg .b64 a, b; setp.gt.s32 p, %2, 0; mov.b64 a, 0; mov.b64 b, 0;\n"
+          "@p ld.shared.v2.b64 {a, b}, [%1]; @p st.global.v2.b64 [%0], {a, b}; }"
+          ::"l"(at(to)), "r"(from), "r"(left) : "memory");
+      left -= step, from += step * PACKET_BYTES, to += step;
+    } while (__any_sync(kWarp, left > 0));
+    __syncwarp();
+#else
+    copy_alone(from, to, packets);
+#endif
   }
 
-  // Shared memory must outlive the last copy.
-  TIRX_PROF_INLINE void close() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-};
-
-// One global store a word, where shared memory or bulk copies are not to be had.
-struct GlobalSink {
-  uint32_t stored;
-
-  TIRX_PROF_INLINE void open(uint32_t) {}
-
-  TIRX_PROF_INLINE void put(const Lane& lane, uint32_t low, uint32_t high) {
-    const bool fits = lane.lead && stored < lane.capacity;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }"
-                 ::"l"(lane.header_of(lane.index) + HEADER_WORDS + stored), "r"(low), "r"(high),
-                 "r"(uint32_t(fits)));
-    stored += fits;
-  }
-
-  TIRX_PROF_INLINE bool full() const { return false; }
-  TIRX_PROF_INLINE void drain(const Lane&) {}
-  TIRX_PROF_INLINE void close() {}
-};
-
-// mode="trace": a word for each marker.
-template <class Sink>
-struct TraceRecorder {
-  Lane lane;
-  Sink sink;
-  uint64_t last_cycles, held_cycles;
-  uint32_t records, epoch, held_barrier;
-
-  TIRX_PROF_INLINE void open(uint32_t group) {
-    sink.open(group);
-    epoch = lane.start.cycles >> EPOCH_SHIFT;
-  }
-
-  TIRX_PROF_INLINE void put(uint32_t tag, uint64_t payload, bool has_barrier = false) {
-    uint32_t low, high;  // left to itself, the compiler makes three instructions of this one
-    asm("{ .reg .b32 h; mov.b64 {%0, h}, %2; mad.lo.u32 %1, h, %3, %4; }"
-        : "=&r"(low), "=r"(high) : "l"(payload), "n"(1 << TAG_BITS), "r"(tag));
-    if (has_barrier) high = (high & ~0u >> BARRIER_BITS) + (held_barrier << (29 - BARRIER_BITS));
-    sink.put(lane, low, high);
-  }
-
-  TIRX_PROF_INLINE void name_barrier(uint32_t address) { held_barrier = address; }
-
-  // Off the usual path: tie the clock to the global timer, and send a full half on its way.
-  TIRX_PROF_INLINE void flush(uint64_t cycles) {
-    const uint32_t now = cycles >> EPOCH_SHIFT;
-    if (__builtin_expect((now != epoch) | sink.full(), 0)) {
-      if (now != epoch) {
-        const uint64_t sync_cycles = read_cycles(), sync_ns = read_ns();
-        put(TAG_SYNC_CYCLES, sync_cycles);
-        put(TAG_SYNC_NS, sync_ns);
-        epoch = now;
-        records = min(records, 0xF0000000u);  // far more than a lane can store
-      }
-      if (sink.full()) sink.drain(lane);
-    }
-  }
-
-  TIRX_PROF_INLINE void put_value(int64_t value, uint32_t value_words) {
-    if (value_words > 1) put(TAG_VALUE_HIGH, uint64_t(value) >> PAYLOAD_BITS);
-    if (value_words > 0) put(TAG_VALUE, value);
-  }
-
-  // A begin reads the clock last and an end reads it first, to keep our work out of the region.
-  // If no marker lies between the two, even the begin's word waits for the end. An arrival that
-  // is adjacent to the marker before it takes that one's time.
-  TIRX_PROF_INLINE void mark(uint32_t kind, uint32_t event, bool flushes, bool innermost,
-                             int64_t value, uint32_t value_words, bool has_barrier,
-                             bool is_adjacent) {
-    if (kind == BEGIN && flushes) flush(read_cycles());
-    put_value(value, value_words);
-    const uint64_t cycles = is_adjacent ? last_cycles : read_cycles();
-    last_cycles = cycles;
-    if (innermost && kind == END) put(event << KIND_BITS | BEGIN, held_cycles, has_barrier);
-    if (innermost && kind == BEGIN) {
-      held_cycles = cycles;
+  // At a lane's end, where it is not known beforehand which threads come along.
+  TIRX_PROF_INLINE void copy_last(uint32_t from, uint32_t to, uint32_t packets) const {
+    if (__activemask() == ~0u && __popc(__ballot_sync(~0u, packets)) <= 1) {
+      copy_together(from, to, packets);
     } else {
-      put(event << KIND_BITS | kind, cycles, has_barrier && kind != END);
+      copy_alone(from, to, packets);
     }
-    ++records;
-    if (kind != BEGIN && flushes) flush(cycles);
-  }
-
-  TIRX_PROF_INLINE void finish() {
-    lane.stamp_end();
-    sink.drain(lane);
-    lane.close(records, sink.stored);
-    sink.close();
   }
 };
 
-// mode="summary": sums for each site. The author's sites come first, up to kWide. Automatic ones
-// up to kNarrow have 32 bits, for the length of a loop; the rest add straight to the buffer.
-template <uint32_t kWide, uint32_t kNarrow, uint32_t kSites>
-struct SummaryRecorder {
-  Lane lane;
-  uint64_t cycles[kWide + 1], count[kWide + 1], opened[kWide + 1], held_cycles;
-  uint32_t low_cycles[kNarrow - kWide + 1], low_count[kNarrow - kWide + 1];
+// Where a lane's `packets` wait, behind the kernel's own dynamic shared memory.
+TIRX_PROF_INLINE uint32_t staging_of(uint32_t offset_bytes, uint32_t packets, uint32_t group) {
+  extern __shared__ __align__(16) unsigned char tirx_prof_shared[];
+  return __cvta_generic_to_shared(tirx_prof_shared) + offset_bytes + group * packets * PACKET_BYTES;
+}
 
-  TIRX_PROF_INLINE void open(uint32_t) {}
-  TIRX_PROF_INLINE void flush(uint64_t) {}
-
-  // Where the pass has seen that each begin has its end, `opened` stays zero and takes no register.
-  TIRX_PROF_INLINE void mark(uint32_t kind, uint32_t site, bool may_stay_open, bool innermost,
-                             int64_t, uint32_t, bool, bool) {
-    if (site >= kNarrow) return mark_global(kind, site, may_stay_open && !innermost, innermost);
-    if (site >= kWide) return mark_narrow(kind, site - kWide);
-    if (kind == BEGIN) cycles[site] -= read_cycles();
-    if (kind == END) cycles[site] += read_cycles();
-    if (kind != BEGIN) ++count[site];
-    if (may_stay_open && kind != INSTANT) opened[site] += kind == BEGIN ? 1 : -1;
-  }
-
-  TIRX_PROF_INLINE void mark_narrow(uint32_t kind, uint32_t index) {
-    if (kind == BEGIN) low_cycles[index] -= read_cycles();
-    if (kind == END) low_cycles[index] += read_cycles();
-    if (kind == END) ++low_count[index];
-  }
-
-  TIRX_PROF_INLINE void mark_global(uint32_t kind, uint32_t site, bool may_stay_open, bool innermost) {
-    const uint64_t now = read_cycles();
-    if (kind == BEGIN && innermost) held_cycles = now;
-    if (kind == BEGIN && !innermost) add(site, SUM_CYCLES, -now);
-    if (kind == END) add(site, SUM_CYCLES, innermost ? now - held_cycles : now);
-    if (kind != BEGIN) add(site, SUM_COUNT, 1);
-    if (may_stay_open && kind != INSTANT) add(site, SUM_OPEN, kind == BEGIN ? 1 : -1);
-  }
-
-  TIRX_PROF_INLINE void add(uint32_t site, uint32_t word, int64_t amount) const {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.global.add.u64 [%0], %1; }"
-                 ::"l"(lane.find_header() + HEADER_WORDS + site * SUM_WORDS + word), "l"(amount),
-                 "r"(lane.lead));
-  }
-
-  // After a site's outermost loop, so that the code of other roles does not carry its sums.
-  TIRX_PROF_INLINE void flush_site(uint32_t site) {
-    if (low_count[site - kWide]) {
-      add(site, SUM_CYCLES, low_cycles[site - kWide]);
-      add(site, SUM_COUNT, low_count[site - kWide]);
-    }
-    low_cycles[site - kWide] = low_count[site - kWide] = 0;
-  }
-
-  TIRX_PROF_INLINE void finish() {
-    lane.stamp_end();
-#pragma unroll
-    for (uint32_t site = kWide; site < kNarrow; ++site) flush_site(site);
-    uint64_t* sums = lane.find_header() + HEADER_WORDS;
-#pragma unroll
-    for (uint32_t site = 0; site < kWide; ++site, sums += SUM_WORDS) {
-      sums[SUM_CYCLES] = cycles[site];
-      sums[SUM_COUNT] = count[site];
-      sums[SUM_OPEN] = opened[site];
-    }
-    lane.close(0, kSites * SUM_WORDS);
-  }
-};
-
-// What the pass calls. TIRx has no struct types, so it holds a recorder as an array of words.
-template <class Recorder, uint32_t kStateWords>
+// What the pass calls in every mode. TIRx has no struct types, so it holds a recorder as an array
+// of words, and a recorder's functions are static and take that array.
+template <class Recorder>
 struct Probe {
-  static_assert(sizeof(Recorder) <= 8 * kStateWords, "the pass reserves too little state");
+  Lane lane;
 
   static TIRX_PROF_INLINE Recorder& of(uint64_t* state) {
     return *reinterpret_cast<Recorder*>(state);
   }
 
-  static TIRX_PROF_INLINE void reset(uint64_t* state) { of(state) = Recorder{}; }
+  template <uint32_t kStateWords>
+  static TIRX_PROF_INLINE void reset(uint64_t* state) {
+    static_assert(sizeof(Recorder) <= 8 * kStateWords, "the pass reserves too little state");
+    of(state) = Recorder{};
+  }
 
   static TIRX_PROF_INLINE void open(uint64_t* state, uint64_t buffer, uint32_t capacity,
                                     uint32_t groups, uint64_t table, uint64_t first_block,
-                                    uint64_t block_span, uint32_t group, bool leader) {
-    of(state).lane.open(buffer, capacity, groups, table, first_block, block_span, group, leader);
-    of(state).open(group);
+                                    uint64_t block_span, uint32_t group, bool leads) {
+    of(state).lane.open(buffer, capacity, groups, table, first_block, block_span, group, leads);
+    of(state).begin(group);
   }
 
-  static TIRX_PROF_INLINE void store_start(uint64_t* state) { of(state).lane.store_start(); }
+  static TIRX_PROF_INLINE void store_start(uint64_t* state, bool counts_leaders) {
+    of(state).lane.store_start(counts_leaders);
+  }
 
   static TIRX_PROF_INLINE void role(uint64_t* state, uint32_t index) {
     of(state).lane.role = index + 1;
   }
 
-  static TIRX_PROF_INLINE void mark(uint64_t* state, uint32_t kind, uint32_t index, bool checked,
-                                    bool innermost, int64_t value, uint32_t value_words,
-                                    bool has_barrier, bool is_adjacent) {
-    of(state).mark(kind, index, checked, innermost, value, value_words, has_barrier, is_adjacent);
-  }
-
-  template <class Barrier>
-  static TIRX_PROF_INLINE void name_barrier(uint64_t* state, Barrier barrier) {
-    of(state).name_barrier(shared_address(barrier));
-  }
-
-  static TIRX_PROF_INLINE void flush_site(uint64_t* state, uint32_t site) { of(state).flush_site(site); }
-
-  static TIRX_PROF_INLINE void flush(uint64_t* state) { of(state).flush(read_cycles()); }
-
   static TIRX_PROF_INLINE void finish(uint64_t* state) {
-    if (of(state).lane.lead) of(state).finish();
+    of(state).end(Stamp::now());
     asm volatile("");  // keeps the compiler from merging the roles' copies of this again
   }
 };
-
-#undef TIRX_PROF_INLINE
 
 }  // namespace tirx_prof

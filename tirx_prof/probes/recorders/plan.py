@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from tirx_prof.capture.model import Site, Storage
+from tirx_prof.capture.managed import Encoding
 from tirx_prof.capture.places import Group, Place
+from tirx_prof.capture.stand_ins import StandIn
 from tirx_prof.codegen.arch import WARP_THREADS, WARPGROUP_THREADS
 from tirx_prof.support.frames import Frame
 from tirx_prof.support.integers import ceil_div
@@ -24,21 +25,16 @@ class KernelPlan:
     name: str
     lane_unit: str
     own_groups: int | None
-    storage: Storage
-    fallback_reason: str | None
     most_records: float
-    value_words: int
     regions: tuple[str, ...]
-    sites: tuple[Site, ...]
+    encoding: Encoding
     lanes: tuple[Group, ...] = ()
     roles: tuple[int, ...] = ()
-    with_barrier: tuple[int, ...] = ()
-    narrow_sites: tuple[int, ...] = ()
+    stand_ins: tuple[StandIn, ...] = ()
     frames: tuple[Frame, ...] = ()
-    shared_end_bytes: int = 0  # the dynamic shared memory with the staging, if there is one
 
     def groups(self, threads: int) -> int:
-        """The number of lanes in a block of that many threads."""
+        """The number of recording threads in a block of that many threads."""
         return self.own_groups or ceil_div(threads, LANE_THREADS[self.lane_unit])
 
 

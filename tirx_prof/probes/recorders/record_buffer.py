@@ -77,10 +77,9 @@ class RecordBuffer:
             headers,
             np.concatenate(words),
             plan.regions,
-            plan.sites,
+            plan.encoding,
             plan.roles,
-            plan.with_barrier,
-            plan.narrow_sites,
+            plan.stand_ins,
         )
 
     @property

@@ -5,15 +5,17 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tirx_prof.capture.layouts import HEADER_WORDS, Sum
+from tirx_prof.capture.layouts import HEADER_WORDS, PACKET_WORDS, ROW_ALIGNMENT_WORDS, Sum
 from tirx_prof.capture.model import MAX_LANES, Array
 from tirx_prof.probes.recorders.plan import KernelPlan
 from tirx_prof.support import text
 from tirx_prof.support.errors import MarkerError, TraceError
+from tirx_prof.support.integers import round_up
 
 DEFAULT_BUDGET_BYTES = 2 << 30
 _FEWEST_WORDS = 64
 _MOST_WORDS = 1 << 30
+_MOST_BYTES = 63 << 30  # as the device counts packets in 32 bits
 _WAY_OUT = 'record fewer blocks (blocks=range(132)), lower max_records, or use mode="summary"'
 
 
@@ -58,16 +60,17 @@ def choose_capacity(
     earlier_launches: int = 0,
 ) -> int:
     """The words of each lane's buffer: all that the source can write, or a share of the budget."""
+    free_bytes = min(free_bytes, _MOST_BYTES)
 
     def words_for(records: float) -> int:
-        # At worst, each marker comes with its value, a sync and a pad.
-        return int(min(records * (4 + plan.value_words) + 4, _MOST_WORDS))
+        # At worst, each marker has a packet of its own, and a sync follows.
+        return int(min((2 * records + 2) * PACKET_WORDS, _MOST_WORDS))
 
     def words_within(budget_bytes: int) -> int:
         return budget_bytes // 8 // max(lanes, 1) - HEADER_WORDS
 
-    if plan.storage == "registers":
-        words = max(len(plan.sites), 1) * len(Sum)
+    if plan.encoding.storage == "registers":
+        words = plan.encoding.cells * len(Sum)
     elif max_records is not None:
         words = words_for(min(max_records, plan.most_records))
     else:
@@ -76,7 +79,7 @@ def choose_capacity(
         learned = min(words_for(expected_records), words_within(free_bytes // 2))
         words = max(words_within(share_bytes), learned, _FEWEST_WORDS)
         words = min(words, words_for(plan.most_records))
-    words += words % 2
+    words = round_up(words, ROW_ALIGNMENT_WORDS)
     needed_bytes = 8 * lanes * (HEADER_WORDS + words)
     if needed_bytes > free_bytes:
         raise TraceError(
