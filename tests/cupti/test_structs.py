@@ -5,6 +5,7 @@ import pytest
 from tests.support.headers import assert_in_headers
 from tirx_prof.cupti import CounterSession, SamplingSession, hardware, launches, metrics, sampling
 from tirx_prof.cupti.pc_sampler import CONTINUOUS, REASON_BYTES, Attribute
+from tirx_prof.cupti.pm_sampler import TIME_TRIGGER
 from tirx_prof.cupti.range_profiler import RANGE_MODES, REPLAY_MODES
 from tirx_prof.cupti.structs import STRUCTS, PcData, SamplingAttribute, StallCount
 
@@ -18,6 +19,7 @@ HEADERS = [
         "_profiler_host",
         "_range_profiler",
         "_pcsampling",
+        "_pmsampling",
     )
 ]
 
@@ -46,6 +48,8 @@ def test_each_constant_is_that_of_nvidias_headers(tmp_path):
         "CUPTI_CB_DOMAIN_RESOURCE": hardware.RESOURCE_DOMAIN,
         "CUPTI_API_ENTER": 0,
         "CUPTI_PROFILER_TYPE_RANGE_PROFILER": 0,
+        "CUPTI_PROFILER_TYPE_PM_SAMPLING": 1,
+        "CUPTI_PM_SAMPLING_TRIGGER_MODE_GPU_TIME_INTERVAL": TIME_TRIGGER,
         "CUPTI_PROFILER_CONFIGURATION_UNSUPPORTED": hardware.UNSUPPORTED,
         "CUPTI_PROFILER_CONFIGURATION_DISABLED": hardware.DISABLED,
         "CUPTI_PROFILER_RANGE_PROFILING": CounterSession._API,

@@ -53,9 +53,12 @@ class MetricInfo:
 
 
 class Catalog:
-    """The metrics that CUPTI knows for one chip, for the length of a `with` block."""
+    """The metrics that CUPTI knows for one chip, for the length of a `with` block.
 
-    def __init__(self, chip: str) -> None:
+    With a GPU's `availability` image they are those of PM sampling, not of the range profiler.
+    """
+
+    def __init__(self, chip: str, availability: Any = None) -> None:
         known = invoke("ProfilerHostGetSupportedChips")
         chips = read_strings(known.ppChipNames, known.numChips)
         if chip.upper() not in chips:
@@ -65,7 +68,13 @@ class Catalog:
             )
         self.chip = chip.upper()
         self._scheduled: tuple[Any, int] | None = None
-        self._host = invoke("ProfilerHostInitialize", pChipName=self.chip.encode()).pHostObject
+        self._availability = availability  # CUPTI may go on reading it
+        self._host = invoke(
+            "ProfilerHostInitialize",
+            profilerType=availability is not None,
+            pChipName=self.chip.encode(),
+            pCounterAvailabilityImage=availability,
+        ).pHostObject
 
     def __enter__(self) -> "Catalog":
         return self

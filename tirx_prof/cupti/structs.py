@@ -81,6 +81,23 @@ _TARGET = {
         "CUpti_RangeProfiler_CounterData_GetRangeInfo_Params",
         f"{_IMAGE} rangeIndex rangeDelimiter:str rangeName:str",
     ),
+    "PmSamplingEnable": ("CUpti_PmSampling_Enable_Params", "deviceIndex pPmSamplingObject:ptr"),
+    "PmSamplingGetCounterAvailability": (
+        "CUpti_PmSampling_GetCounterAvailability_Params",
+        "deviceIndex counterAvailabilityImageSize pCounterAvailabilityImage:ptr",
+    ),
+    "PmSamplingGetCounterDataInfo": (
+        "CUpti_PmSampling_GetCounterDataInfo_Params",
+        f"{_IMAGE} numTotalSamples numPopulatedSamples numCompletedSamples",
+    ),
+    "PmSamplingCounterDataImageInitialize": (
+        "CUpti_PmSampling_CounterDataImage_Initialize_Params",
+        "pPmSamplingObject:ptr counterDataSize pCounterData:ptr",
+    ),
+    "PmSamplingCounterDataGetSampleInfo": (
+        "CUpti_PmSampling_CounterData_GetSampleInfo_Params",
+        f"pPmSamplingObject:ptr {_IMAGE} sampleIndex startTimestamp:u64 endTimestamp:u64",
+    ),
     "ProfilerHostInitialize": (
         "CUpti_Profiler_Host_Initialize_Params",
         "profilerType:u32 pChipName:str pCounterAvailabilityImage:ptr pHostObject:ptr",
@@ -111,6 +128,18 @@ _RANGE_PROFILER = {
         "targetNestingLevel:u16"
     ),
 }
+# After the sampler's object.
+_PM_SAMPLING = {
+    "Disable": "",
+    "Start": "",
+    "Stop": "",
+    "DecodeData": f"{_IMAGE} decodeStopReason:u32 overflow:u8",
+    "GetCounterDataSize": "pMetricNames:ptr numMetrics maxSamples:u32 counterDataSize",
+    "SetConfig": (
+        "configSize pConfig:ptr hardwareBufferSize samplingInterval:u64 triggerMode:u32 "
+        "hwBufferAppendMode:u32"
+    ),
+}
 # After the host's object.
 _HOST = {
     "Deinitialize": "",
@@ -138,6 +167,7 @@ _HEAD = "structSize pPriv:ptr"
 # The prefix of a family's functions and of its structures, their first fields, and its calls.
 _FAMILIES = (
     ("RangeProfiler", "RangeProfiler_{}_", f"{_HEAD} pRangeProfilerObject:ptr", _RANGE_PROFILER),
+    ("PmSampling", "PmSampling_{}_", f"{_HEAD} pPmSamplingObject:ptr", _PM_SAMPLING),
     ("ProfilerHost", "Profiler_Host_{}_", f"{_HEAD} pHostObject:ptr", _HOST),
     ("PCSampling", "PCSampling{}", "size pPriv:ptr ctx:ptr", _SAMPLING),
 )
