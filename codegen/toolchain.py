@@ -62,7 +62,7 @@ def find_toolchain() -> Toolchain:
             raise ToolchainError(f"{NVCC_VARIABLE} is {chosen!r}: {found}; unset it, or change it")
         return found
     faults: list[str] = []
-    for nvcc in dict.fromkeys(map(_real_nvcc, _all("nvcc", _folders()))):
+    for nvcc in candidates():
         found = _examine(nvcc, frontend, environment)
         if isinstance(found, Toolchain):
             return dataclasses.replace(found, passed_over=tuple(faults))
@@ -72,6 +72,13 @@ def find_toolchain() -> Toolchain:
         "\n  ".join(["there is no usable CUDA compiler:", *(faults or none)])
         + f"\nFor one that matches torch: {_INSTALL}"
     )
+
+
+def candidates() -> list[Path]:
+    """The programs named nvcc that `find_toolchain` tries, in order. None of them is run."""
+    if chosen := os.environ.get(NVCC_VARIABLE):
+        return [_real_nvcc(Path(shutil.which(os.path.expanduser(chosen)) or chosen))]
+    return list(dict.fromkeys(map(_real_nvcc, _all("nvcc", _folders()))))
 
 
 def find_disassembler() -> Path:

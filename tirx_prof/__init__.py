@@ -4,6 +4,7 @@ Each name is imported on first use, so that a capture opens without TVM and torc
 """
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 from tirx_prof import old_names
@@ -56,6 +57,7 @@ if TYPE_CHECKING:  # the names of _LAZY, for type checkers and editors
     from tirx_prof.tuning import autotune as autotune
 
 __version__ = "0.1.0"
+_IMPORTED_NS = time.time_ns()  # a source file that is newer may differ from its module
 old_names.install()
 _LAZY = {
     "analysis.diagnosis": ("Diagnosis",),

@@ -142,7 +142,7 @@ class Builds:
             if known := _holder([*self.seen, *self._found], kernel, code):
                 known.arch = known.arch or arch
                 return known
-            others = [it for it in _live_builds(arch) if kernel in it.signatures]
+            others = [it for it in _live_builds(arch, code) if kernel in it.signatures]
             # A compressed image, or PTX, shows its code only when it is compiled again.
             guesses = [it for it in (*self.seen[::-1], *others) if kernel in it.signatures]
             for it in guesses:
@@ -165,11 +165,11 @@ def _holder(builds: Sequence[Build], kernel: str, code: bytes) -> Build | None:
     return next((it for it in builds[::-1] if kernel in it.signatures and code in it.image), None)
 
 
-def _live_builds(arch: str) -> Iterator[Build]:
+def _live_builds(arch: str, code: bytes) -> Iterator[Build]:
     """What was built before the recording began. `tp.build` has kept its IR and its flags."""
     for built in ir.live_builds():
         yield Build(built, arch, settings_for_rebuild())
-    for it in live_artifacts():
+    for it in (it for it in live_artifacts() if code in it.cubin):  # its IR may need parsing
         request = requests.get(id(it))
         lowering = ir.tirx_lowering(request.module, it.arch) if request else None
         yield Build(ir.Built(it.cuda, it.cubin, lowering), it.arch, it.settings, request)
