@@ -15,6 +15,7 @@ from tirx_prof.codegen.compiler import Compilation
 from tirx_prof.codegen.cubin import kernel_code
 from tirx_prof.codegen.dumps import Dumps
 from tirx_prof.codegen.ir import device_entries
+from tirx_prof.codegen.library import link
 from tirx_prof.codegen.lines import (
     Origin,
     Tagged,
@@ -26,6 +27,7 @@ from tirx_prof.codegen.lines import (
 from tirx_prof.codegen.resources import Resources
 from tirx_prof.codegen.tvm_settings import TvmSettings, settings_for_rebuild
 from tirx_prof.support.errors import ArgumentError, CompileError, CompileWarning, DeviceError, Error
+from tirx_prof.support.files import StrPath, check_output
 from tirx_prof.support.gpu import capability, default_arch, require_gpu
 
 _built: "weakref.WeakValueDictionary[int, Artifact]" = weakref.WeakValueDictionary()
@@ -44,6 +46,7 @@ class Artifact(Compilation):
     _tag: Callable[[], Tagged] | None = dataclasses.field(default=None, compare=False)
     _own_flags: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
     _settings: TvmSettings = dataclasses.field(default_factory=TvmSettings)
+    _recipe: str = ""  # which of our own kernels it is, if it is one
 
     def __call__(self, *arguments: Any) -> Any:
         """Launch on torch's current stream, or TVM's."""
@@ -62,6 +65,21 @@ class Artifact(Compilation):
                 raise call_error(name, error) from None
 
         return call
+
+    def export(self, path: StrPath) -> None:
+        """Write a shared library that `tvm.runtime.load_module` loads without any compiler.
+
+        Args:
+            path: The file to write, whose name ends in `.so`.
+
+        Raises:
+            Error: The file cannot be written, or the build has probes.
+            ToolchainError: There is no C++ compiler to link with.
+        """
+        if not str(path).endswith(".so"):
+            raise Error(f"TVM loads a library only if its name ends in .so, which {path} does not")
+        check_output(path)
+        link(self.executable, self).export_library(path)
 
     @property
     def default_function(self) -> str:
@@ -101,6 +119,12 @@ class Artifact(Compilation):
     def _only_function(self) -> Callable[..., Any]:
         return self[self.default_function]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Travel to another process as a library, and without the IR."""
+        fields = {it.name: getattr(self, it.name) for it in dataclasses.fields(self)}
+        sent = fields | {"executable": link(self.executable, self), "_tag": None}
+        return Artifact, tuple(sent.values())
+
     def __repr__(self) -> str:
         return f"<Artifact {', '.join(self.functions)} for {self.arch}>"
 
@@ -116,6 +140,14 @@ def call_error(function: str, error: Exception) -> Error:
 def live_artifacts() -> list[Artifact]:
     """The artifacts of this process that are still referenced, the newest first."""
     return list(_built.values())[::-1]
+
+
+def register(artifact: Artifact) -> Artifact:
+    """Count a new artifact among the live ones, and warn of what costs it speed."""
+    for warning in artifact.resources.warnings:
+        warnings.warn(warning, CompileWarning, stacklevel=4)
+    _built[next(_numbers)] = artifact
+    return artifact
 
 
 def build_artifact(
@@ -166,9 +198,7 @@ def build_artifact(
                 )
     fields = {f.name: getattr(compilation, f.name) for f in dataclasses.fields(compilation)}
     fields["resources"] = Resources(kernels)
-    for warning in fields["resources"].warnings:
-        warnings.warn(warning, CompileWarning, stacklevel=3)
-    artifact = _built[next(_numbers)] = Artifact(
+    artifact = Artifact(
         **fields,
         executable=executable,
         functions=tuple(sorted(n for n, f in functions.items() if "global_symbol" in f.attrs)),
@@ -176,4 +206,4 @@ def build_artifact(
         _own_flags=(tuple(flags), tuple(ptxas_flags)),
         _settings=settings,
     )
-    return artifact
+    return register(artifact)

@@ -4,7 +4,8 @@ import torch
 from tvm.script import tirx as T
 
 from tirx_prof.codegen.ir import Buffer, Expr, as_integer
-from tirx_prof.kernels.scratch import RELEASE_HOOK, TAKE_HOOK, register_hooks
+from tirx_prof.codegen.library import RELEASE_HOOK, TAKE_HOOK
+from tirx_prof.kernels.scratch import register_hooks
 
 
 def buffer_at(address: Expr, shape: tuple[Expr, ...], dtype: str = "float32") -> Buffer:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import tvm_ffi
 
-TAKE_HOOK, RELEASE_HOOK = "tirx_prof.take_scratch", "tirx_prof.release_scratch"
+from tirx_prof.codegen.library import RELEASE_HOOK, TAKE_HOOK
+
 _native: Any = torch._C  # what torch.cuda.caching_allocator_alloc calls, after slower steps
 
 

@@ -15,10 +15,10 @@ from tirx_prof.kernels.addresses import HeldAddress
 from tirx_prof.kernels.attention import decode_kernel, merge_kernel, prefill_kernel
 from tirx_prof.kernels.attention.decode_arguments import scratch_floats
 from tirx_prof.kernels.attention.paged_cache import PagedCache
+from tirx_prof.kernels.builds import build_whole
 from tirx_prof.kernels.contract import Plan, Tensors
 from tirx_prof.kernels.hopper.softmax import LOG2_E
-from tirx_prof.kernels.operands import ARCH, OperandError
-from tirx_prof.probes.build import build
+from tirx_prof.kernels.operands import OperandError
 
 HEAD_DIMS = (64, 128)
 _MOST_ELEMENTS = (1 << 31) - 1  # the kernels index with 32 bits
@@ -219,7 +219,7 @@ def make_kernel(config: Config) -> Any:
 @functools.cache
 def build_kernel(config: Config) -> Artifact:
     """The build that `prefill` or `decode` runs for a config."""
-    return build(make_kernel(config), ARCH)
+    return build_whole(make_kernel, config)
 
 
 def check_heads(heads: int, kv_heads: int, head_dim: int) -> None:

@@ -8,13 +8,19 @@ from tvm.script import tirx as T
 
 from tirx_prof.codegen.artifact import Artifact
 from tirx_prof.codegen.ir import Expr, PrimFunc
+from tirx_prof.kernels.builds import build_whole
 from tirx_prof.kernels.gemm.accumulators import TileAccumulators
 from tirx_prof.kernels.gemm.config import Config
 from tirx_prof.kernels.gemm.fused import EpilogueVectors
 from tirx_prof.kernels.gemm.params import Block, Params
-from tirx_prof.kernels.hopper import held, named_barrier, set_registers, wgmma_wait, when
-from tirx_prof.kernels.operands import ARCH
-from tirx_prof.probes.build import build
+from tirx_prof.kernels.hopper import (
+    ACTIVATIONS,
+    held,
+    named_barrier,
+    set_registers,
+    wgmma_wait,
+    when,
+)
 from tirx_prof.probes.profiler import CudaProfiler
 
 _STAGGER_BARRIER, _FIRST_IDLE_BARRIER = 1, 2
@@ -221,6 +227,7 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
 @functools.cache
 def build_kernel(config: Config) -> Artifact:
     """The cached build that `gemm` runs for a config. Its `resources` are the main kernel's."""
-    built = build(make_kernel(config), ARCH)
+    activation = [ACTIVATIONS[name] for name in filter(None, [config.form.activation])]
+    built = build_whole(make_kernel, config, type(config.form), *activation)
     built.resources.main = "gemm_kernel"
     return built

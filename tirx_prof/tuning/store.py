@@ -31,7 +31,7 @@ def path_for(blank: Tuning, functions: Iterable[Any]) -> Path:
         tools.append(repr(settings))
     key = cache.cache_key(vars(blank), tools, [_source(function) for function in functions])
     name = re.sub(r"\W+", "-", blank.kernel, flags=re.ASCII).strip("-")[:60]
-    return cache.cache_folder() / "tuning" / f"{name}-{key}.json"
+    return cache.cache_folder() / cache.TUNING_FOLDER / f"{name}-{key}.json"
 
 
 def is_settled(trial: Trial, timeout_s: float, build_timeout_s: float) -> bool:
