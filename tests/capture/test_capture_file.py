@@ -111,7 +111,7 @@ def test_cut_or_damaged_files_are_refused_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=4), "format 4.*upgrade"),
+        (lambda m: m.update(version=5), "format 5.*upgrade"),
         (lambda m: m["rows"].update(records=10**12), "claims 1000000000000 records"),
         (lambda m: m["rows"].update(records=10**8), "length of records"),
         (lambda m: m.update(regions=["one"]), "wrong region"),

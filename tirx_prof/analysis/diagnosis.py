@@ -288,6 +288,10 @@ def _notes(view: LaunchView, choice: _Choice) -> Iterator[str]:
         yield f"this is the middle one of {choice.among} launches by length"
     if choice.is_unclear:
         yield "counters and samples are not used, as launches that differ have this name"
+    if view.launch.slowdown:
+        yield f"the probes' overhead in its replay: {view.launch.slowdown}"
+    if (it := view.launch.disturbance) and it.method:
+        yield f"{it.method}; --max-overhead sets the limit"
     if (it := view.launch.disturbance) and it.plain.spill_bytes:
         yield f"the kernel spills {it.plain.spill_bytes} bytes of registers even without probes"
     first_warps = [it.thread % WARPGROUP_THREADS < WARP_THREADS for it in view.launch.groups]

@@ -91,6 +91,7 @@ class Summary:
         skipped = len(kernels) == 1
         header, *rows = (row[skipped:] for row in cells)
         notes = [f"probes in {it.kernel}: {it.disturbance}" for it in probed if it.disturbance]
+        notes += [f"slowdown of {it.kernel}: {it.slowdown}" for it in probed if it.slowdown]
         notes += [str(place) for place in trace.places if place.skipped]
         notes += [f"slowdown: {trace.slowdown}"] if trace.slowdown else []
         table = text.table(header, rows, left=3 - skipped)
@@ -117,11 +118,10 @@ class Summary:
 
 
 def summarize(trace: Trace, events: Events, warnings: Sequence[str] = ()) -> Summary:
-    """Add up the events of a trace, or the sums of summary mode."""
+    """Add up the events of a trace, and the sums of its launches in summary mode."""
     roles = _Roles(trace)
-    found = (
-        _from_sums(trace, roles) if trace.mode == "summary" else _from_events(trace, events, roles)
-    )
+    found = list(_from_events(trace, events, roles)) if trace.mode == "trace" else []
+    found += _from_sums(trace, roles) if len(trace.sums) else ()
     ordered = sorted(found, key=lambda item: (item[0], -item[1].total_ns))
     return Summary(tuple(row for _, row in ordered), trace, tuple(warnings))
 
@@ -218,7 +218,9 @@ def _from_sums(trace: Trace, roles: _Roles) -> Iterator[tuple[int, Row]]:
                 name,
                 int(site_count[own].sum()),
                 total_ns=total_ns,
-                self_ns=total_ns - float(site_ns[children].sum()) if nesting_known else None,
+                self_ns=max(total_ns - float(site_ns[children].sum()), 0)
+                if nesting_known
+                else None,
                 covered_ns=float(site_ns[outermost].sum()),
                 total_cycles=int(site_cycles[own].sum()),
             )

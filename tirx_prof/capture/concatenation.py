@@ -77,7 +77,7 @@ def concatenate_traces(traces: Sequence[Trace]) -> Trace:
         notes.append(f"slowdowns of the merged captures: {'; '.join(map(str, slowdowns))}")
     return Trace(
         layout="managed",
-        mode=probed[0].mode if probed else "trace",
+        mode="summary" if {it.mode for it in probed} == {"summary"} else "trace",
         regions=tuple(regions),
         roles=tuple(roles),
         sites=tuple(sites),

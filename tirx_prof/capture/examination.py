@@ -1,6 +1,8 @@
 """What replays of one launch, or a reading of its code, have shown."""
 
+import itertools
 import math
+import operator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -132,6 +134,33 @@ class Experiment:
 
 
 @dataclass(frozen=True)
+class CounterTracks:
+    """How busy the GPU's units were over the time of a replay, from PM sampling.
+
+    Sample `i` lasts from `edges_ns[i]` to the next edge, counted from the start of the first sample
+    in which an SM was active. `percents` has each unit's samples, as a share of its peak.
+    """
+
+    edges_ns: tuple[int, ...]
+    percents: dict[str, tuple[float, ...]]
+
+    def mean(self, unit: str) -> float:
+        """A unit's mean percentage over all samples."""
+        lengths_ns = (end - start for start, end in itertools.pairwise(self.edges_ns))
+        return sum(map(operator.mul, self.percents[unit], lengths_ns)) / self.edges_ns[-1]
+
+
+@dataclass(frozen=True)
+class SampledWait:
+    """The share of a role's PC samples in a region's wait, in the build without probes."""
+
+    role: str
+    region: str
+    share: float
+    role_samples: int
+
+
+@dataclass(frozen=True)
 class Examination:
     """The facts about one launch that need no timeline. All are of the build without probes.
 
@@ -161,3 +190,5 @@ class Examination:
     is_pipelined: bool = False
     block_frames: tuple[Frame, ...] = ()
     shared_frames: tuple[Frame, ...] = ()
+    tracks: CounterTracks | None = None
+    sampled_waits: tuple[SampledWait, ...] = ()

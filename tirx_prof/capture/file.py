@@ -36,7 +36,7 @@ from tirx_prof.support.files import (
 from tirx_prof.support.frames import Source
 from tirx_prof.support.schema import FieldError, hints_of, typed_fields
 
-FORMAT, VERSION = "tirx-prof capture", 3
+FORMAT, VERSION = "tirx-prof capture", 4
 _MOST_MANIFEST_BYTES = 1 << 28
 _MANIFEST = {
     "program": dict | None,
@@ -138,12 +138,13 @@ class _Reader:
                 f"reads formats up to {VERSION}; upgrade tirx-prof"
             )
         if manifest["version"] < 3:
-            trace = self._part(Trace, "", _upgraded_trace(manifest))
+            trace = self._part(Trace, "", _from_format_3(_upgraded_trace(manifest)))
             return Recording((trace,), merged=manifest.get("merged") is True)
         fields = typed_fields(manifest, _MANIFEST)
         sources, program = fields.pop("sources"), fields.pop("program")
+        upgraded = _from_format_3 if manifest["version"] == 3 else dict
         traces = [
-            self._part(Trace, f"traces/{n}/", _with_sources(it, sources))
+            self._part(Trace, f"traces/{n}/", _with_sources(upgraded(it), sources))
             for n, it in enumerate(fields.pop("traces"))
         ]
         program = None if program is None else self._part(Program, "program/", program)
@@ -183,7 +184,7 @@ def _with_sources(fields: dict[str, Any], sources: list[Any]) -> dict[str, Any]:
 
 
 def _upgraded_trace(manifest: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a trace, from the manifest of format 1 or 2, which described just one."""
+    """A trace's fields in format 3, from a manifest of format 1 or 2, which described just one."""
     trace: dict[str, Any] = {"examination": None}
     launch: dict[str, Any] = {"kernel_id": "", "namesake": 0, "row": None}
     if manifest["version"] == 1:
@@ -191,6 +192,18 @@ def _upgraded_trace(manifest: dict[str, Any]) -> dict[str, Any]:
         launch |= {"groups": [], "rank": None, "frames": []}
     launches = typed_fields(manifest, {"launches": list[dict[str, Any]]})["launches"]
     return manifest | trace | {"launches": [it | launch for it in launches]}
+
+
+def _from_format_3(trace: dict[str, Any]) -> dict[str, Any]:
+    """A trace's fields, with those that format 4 added."""
+
+    def with_fields(parent: dict[str, Any], name: str, **added: Any) -> dict[str, Any]:
+        own = typed_fields(parent, {name: dict | None})[name]
+        return parent | {name: own and own | added}
+
+    launches = typed_fields(trace, {"launches": list[dict[str, Any]]})["launches"]
+    launches = [with_fields(it, "disturbance", method=None) | {"slowdown": None} for it in launches]
+    return with_fields(trace, "examination", tracks=None, sampled_waits=[]) | {"launches": launches}
 
 
 def _column(archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], rows: int) -> Array:

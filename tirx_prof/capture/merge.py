@@ -12,7 +12,7 @@ from tirx_prof.capture.concatenation import (
     numbered,
     renumbering,
 )
-from tirx_prof.capture.model import MAX_LANES, MAX_RECORDS, Trace
+from tirx_prof.capture.model import MAX_LANES, MAX_RECORDS, Launch, Trace
 from tirx_prof.capture.program import Kernel, Launches, Pauses, Program, Scopes
 from tirx_prof.capture.recording import Recording, build_of, number_namesakes
 from tirx_prof.support.errors import TraceError
@@ -41,7 +41,8 @@ def coalesce(traces: Iterable[Trace]) -> tuple[Trace, ...]:
         launches = frozenset(
             (it.kernel, it.rank, it.blocks, build_of(trace, it)) for it in trace.launches
         )
-        key = (launches, trace.card.uuid if trace.card else None, bool(len(trace.lanes)))
+        uuid = trace.card.uuid if trace.card else None
+        key = (launches, uuid, trace.mode if len(trace.lanes) else None)
         readings = (trace.counters, trace.samples, trace.examination)
         epochs[key] += any(it is not None for it in readings)
         groups[key, epochs[key]].append(trace)
@@ -62,7 +63,9 @@ def _check(recordings: Sequence[Recording]) -> None:
     if not recordings:
         raise TraceError("there is no capture to merge")
     traces = [trace for it in recordings for trace in it.traces if len(trace.lanes)]
-    if len({trace.mode for trace in traces}) > 1:
+    # A session that traces sums up those kernels whose timeline would cost too much.
+    asked = (it for it in traces if not any(_has_method(launch) for launch in it.launches))
+    if len({trace.mode for trace in asked}) > 1:
         raise TraceError("a trace and a summary cannot be merged")
     if any(not trace.has_cycles for trace in traces):
         raise TraceError("a raw buffer has too little of the timer to be placed beside another")
@@ -77,6 +80,10 @@ def _check(recordings: Sequence[Recording]) -> None:
             f"{lanes} lanes and {records} records; a capture holds at most {MAX_LANES} and "
             f"{MAX_RECORDS}"
         )
+
+
+def _has_method(launch: Launch) -> bool:
+    return bool(launch.disturbance and launch.disturbance.method)
 
 
 def _identities(trace: Trace) -> set[Hashable]:

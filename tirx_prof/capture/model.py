@@ -87,12 +87,26 @@ class Footprint:
 
 @dataclass(frozen=True)
 class ProbeOverhead:
-    """What probes cost a kernel: its footprint without and with them, and where records wait."""
+    """What probes cost a kernel: its footprint without and with them, and where records wait.
+
+    `method` says why and how, if the sites were not all recorded in one replay as was asked.
+    """
 
     plain: Footprint
     profiled: Footprint
     storage: Storage
     fallback_reason: str | None = None
+    method: str | None = None
+
+    @property
+    def harms(self) -> list[str]:
+        """The spills that the probes add and the occupancy that they take, in words."""
+        before, after, found = self.plain, self.profiled, []
+        if after.spill_bytes > before.spill_bytes:
+            found.append(f"spill {after.spill_bytes - before.spill_bytes} bytes")
+        if (after.blocks_per_sm or 0) < (before.blocks_per_sm or 0):
+            found.append(f"leave {after.blocks_per_sm} of {before.blocks_per_sm} blocks an SM")
+        return found
 
     def __str__(self) -> str:
         before, after = self.plain, self.profiled
@@ -108,7 +122,7 @@ class ProbeOverhead:
         ]
         if before.blocks_per_sm is not None:
             parts.append(f"blocks per SM {before.blocks_per_sm} -> {after.blocks_per_sm}")
-        return f"{storage}; {', '.join(parts)}"
+        return "; ".join(filter(None, [storage, ", ".join(parts), self.method]))
 
 
 @dataclass(frozen=True)
@@ -137,6 +151,7 @@ class Launch:
         kernel_id: The `Kernel.id` of its build without probes; empty in formats 1 and 2.
         namesake: Its build's number, from 1, if the capture has several of this name.
         row: Its row in the program's launches, if a session recorded it.
+        slowdown: What its probes cost, if a session timed its replays with and without them.
     """
 
     kernel: str
@@ -149,6 +164,7 @@ class Launch:
     kernel_id: str = ""
     namesake: int = 0
     row: int | None = None
+    slowdown: Slowdown | None = None
 
     @property
     def label(self) -> str:

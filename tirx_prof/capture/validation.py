@@ -90,4 +90,11 @@ def _validate_trace(trace: Trace) -> None:
     require((np.diff(values.record) > 0).all(), "order of values")
     require((records.tag[values.record] & KIND_MASK != END).all(), "place of a value")
     require(all(site.name in trace.regions for site in trace.sites), "site")
-    require(trace.slowdown is None or trace.slowdown.plain_us > 0, "slowdown")
+    slowdowns = filter(None, [trace.slowdown, *(it.slowdown for it in trace.launches)])
+    require(all(it.plain_us > 0 for it in slowdowns), "slowdown")
+    if tracks := trace.examination and trace.examination.tracks:
+        steps_ns = np.diff(np.array(tracks.edges_ns, float))
+        require(len(steps_ns) and not tracks.edges_ns[0] and (steps_ns > 0).all(), "counter track")
+        require(tracks.edges_ns[-1] < _LATEST_NS, "counter track")
+        for percents in tracks.percents.values():
+            require(len(percents) == len(steps_ns) and np.isfinite(percents).all(), "counter track")

@@ -1,6 +1,7 @@
 """`tirx-prof run`: checks its flags, and then becomes `python SCRIPT`, with a hook at start-up."""
 
 import argparse
+import contextlib
 import os
 import pickle
 import sys
@@ -39,6 +40,12 @@ def add_commands(commands: Any) -> None:
     run.add_argument("--include", action="append", metavar="SITE", help=sites)
     run.add_argument("--exclude", action="append", metavar="SITE")
     run.add_argument("--lanes", choices=("warp",), help="default: one for each role of a warpgroup")
+    run.add_argument(
+        "--max-overhead",
+        type=_percent,
+        metavar="PERCENT",
+        help="if probes cost more, sum the sites over several replays, with no timeline",
+    )
     run.add_argument("--hang-timeout", type=float, metavar="SECONDS", help="end a wait this long")
     run.add_argument(
         "--counters",
@@ -71,6 +78,14 @@ def add_commands(commands: Any) -> None:
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as python -m")
     run.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     run.set_defaults(run=_run)
+
+
+def _percent(word: str) -> float:
+    """The fraction that a word such as "2" or "2%" stands for."""
+    with contextlib.suppress(ValueError):
+        if (percent := float(word.removesuffix("%"))) > 0:
+            return percent / 100
+    raise argparse.ArgumentTypeError(f"it is a percentage above 0, such as 2, not {word!r}")
 
 
 def with_defaults_named(parser: argparse.ArgumentParser, argv: Sequence[str]) -> list[str]:
@@ -161,4 +176,5 @@ def _selection(arguments: argparse.Namespace) -> Selection:
         experiments=not arguments.no_experiments,
         force_replay=arguments.force_replay,
         max_kernels=arguments.max_kernels,
+        max_overhead=arguments.max_overhead,
     )

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tirx_prof.cupti.library import CuptiError
 from tirx_prof.cupti.metrics import Catalog
@@ -11,6 +11,14 @@ from tirx_prof.cupti.structs import c_strings, invoke
 
 TIME_TRIGGER = 1  # CUpti_PmSampling_TriggerMode
 _HARDWARE_BUFFER_BYTES = 64 << 20
+
+
+class Sample(NamedTuple):
+    """The metrics over one interval."""
+
+    start_ns: int
+    end_ns: int
+    values: dict[str, float | None]
 
 
 def counter_availability(device: int) -> Any:
@@ -57,17 +65,17 @@ class PmSampler:
         """Begin to sample."""
         self._call("Start")
 
-    def stop(self) -> Iterator[tuple[int, int, dict[str, float | None]]]:
-        """End; returns each sample's start and end in nanoseconds, and its values."""
+    def stop(self) -> Iterator[Sample]:
+        """End, and return the samples, which are read as they are asked for."""
         self._call("Stop")
         image = {"pCounterDataImage": self._image, "counterDataImageSize": len(self._image)}
         self._call("DecodeData", **image)
         count = invoke("PmSamplingGetCounterDataInfo", **image).numCompletedSamples
 
-        def read(index: int) -> tuple[int, int, dict[str, float | None]]:
+        def read(index: int) -> Sample:
             times = self._call("CounterDataGetSampleInfo", sampleIndex=index, **image)
             values = self._catalog.evaluate(self._image, index, self._names)
-            return times.startTimestamp, times.endTimestamp, values
+            return Sample(times.startTimestamp, times.endTimestamp, values)
 
         return map(read, range(count))
 

@@ -12,9 +12,19 @@ Filter = str | Iterable[str] | Callable[[Place], bool] | None
 MODES: tuple[Mode, ...] = typing.get_args(Mode)
 
 
+class Share(typing.NamedTuple):
+    """Which of a summary's sites one of several replays records: every `of`th, from `first` on."""
+
+    first: int = 0
+    of: int = 1
+
+
 @dataclass(frozen=True)
 class ProbeOptions:
-    """The arguments of `profile` that have these names. A wrong one raises a `MarkerError`."""
+    """The arguments of `profile` that have these names, and the `share` of one replay.
+
+    A wrong one raises a `MarkerError`.
+    """
 
     mode: Mode = "trace"
     auto: bool = False
@@ -22,6 +32,7 @@ class ProbeOptions:
     exclude: Filter = None
     lanes: typing.Literal["warp"] | None = None
     hang_timeout: float | None = None
+    share: Share = Share()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         for name in ("include", "exclude"):

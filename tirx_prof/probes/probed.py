@@ -46,7 +46,7 @@ class Probed:
             marked = add_markers(placed, wanted, arrivals=mode == "trace", each_warp=each_warp)
             placed, places = marked.module, [*places, *marked.places]
         self.instrumented = instrument(
-            placed, mode, plain, marked, self.watchdog, for_replay=for_replay
+            placed, mode, plain, marked, self.watchdog, for_replay=for_replay, share=options.share
         )
         self.places = [place for place in places if not place.skipped]
         self.skipped = [place for place in places if place.skipped]
@@ -103,3 +103,9 @@ def probe_overhead(
         for it in (plain, probed)
     )
     return ProbeOverhead(before, after, plan.encoding.storage, plan.encoding.fallback_reason)
+
+
+def occupancy_flags(overhead: ProbeOverhead) -> list[str]:
+    """The flags with which ptxas tries to give back the occupancy that probes take, if they do."""
+    wanted, left = overhead.plain.blocks_per_sm or 0, overhead.profiled.blocks_per_sm or 0
+    return [f"--minnctapersm={wanted}"] if left < wanted else []

@@ -88,6 +88,7 @@ def _kernel(row: KernelRow) -> Data:
 
     time, verdict = row.time, row.verdict
     notes = (note for it in row.examined for note in it.typical.diagnosis.notes)
+    slowdowns = (it.typical.launch.slowdown for it in row.examined)
     unjudged = (note for it in row.examined for note in it.typical.diagnosis.not_judged)
     return {
         "name": time.name,
@@ -104,6 +105,7 @@ def _kernel(row: KernelRow) -> Data:
             "loads": {unit: _fraction(load) for unit, load in verdict.loads.items()},
             "text": str(verdict),
         },
+        "probe_overhead": _fraction(max((it.fraction for it in slowdowns if it), default=None)),
         "not_examined": row.not_examined,
         "not_judged": list(dict.fromkeys(unjudged)),
         "notes": list(dict.fromkeys(notes)),

@@ -54,6 +54,7 @@ def session(
     experiments: bool = True,
     force_replay: bool = False,
     max_kernels: int = DEFAULT_MAX_KERNELS,
+    max_overhead: float | None = None,
     quiet: bool = False,
 ) -> "Session":
     """What `tirx-prof run` does, around the code of a `with` block; afterwards, see `capture`.
@@ -67,6 +68,9 @@ def session(
         experiments: False leaves gains estimated, and saves the time of measuring them.
         force_replay: Also replay a kernel that talks to the host or to another GPU.
         max_kernels: The most kernels to examine.
+        max_overhead: The slowdown that probes may cause, such as 0.02. Beyond it, a kernel gets no
+            timeline, and its sites are summed in one replay or several. By default it is 0.15 for
+            probes that spill or cost occupancy, and others have no limit.
         quiet: Show no progress on stderr.
 
     Returns:
@@ -86,6 +90,7 @@ def session(
         experiments,
         force_replay,
         max_kernels,
+        max_overhead,
     )
     if selection.counters is not None:
         check_metrics(selection.counters)

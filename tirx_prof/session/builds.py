@@ -94,10 +94,11 @@ class Build:
                 return Shape(tuple(grid), tuple(block), dynamic_bytes)
         return None
 
-    def compile(self, cuda: str) -> Compilation:
-        """Compile other CUDA with this build's flags and settings."""
+    def compile(self, cuda: str, ptxas_flags: Sequence[str] = ()) -> Compilation:
+        """Compile other CUDA with this build's flags and settings, and more flags for ptxas."""
+        flags, own = self._flags
         with self._settings.pinned():
-            return compile_cuda(cuda, self.arch, flags=self._flags[0], ptxas_flags=self._flags[1])
+            return compile_cuda(cuda, self.arch, flags=flags, ptxas_flags=[*own, *ptxas_flags])
 
     def is_compiled_as(self, kernel: str, code: bytes) -> bool:
         """Whether our compiler gives a kernel of this build exactly this machine code."""

@@ -32,7 +32,7 @@ from tirx_prof.support.gpu import Gpu
 
 if TYPE_CHECKING:  # these import TVM
     from tirx_prof.session.builds import Build
-    from tirx_prof.session.probing import ProbedKernel
+    from tirx_prof.session.splitting import Probes
 
 ResultT = TypeVar("ResultT")
 _LOG = logging.getLogger("tirx_prof")
@@ -50,7 +50,7 @@ class Collectors:
     ) -> None:
         self._kernel, self._build = kernel, build
         self._selection, self._hardware = selection, hardware
-        self._probed: dict[tuple[int, int], Future[ProbedKernel]] = {}
+        self._probed: dict[tuple[int, int], Future[Probes]] = {}
         self._notes: list[str] = []
 
     def examine(self, replay: Replay, context: int) -> Trace:
@@ -68,6 +68,7 @@ class Collectors:
             copy = kernel.symbol, code.lined.cubin if code else None
             raw = self._try("PC samples", hardware.sample, replay, context, time_ns, *copy)
             counters = self._try("counters", hardware.count, replay, context, kernel.name)
+            tracks = counters and self._try("counter tracks", hardware.tracks, replay, time_ns)
             wait(compiling)
             samples = raw and self._try("PC samples", self._describe, replay, code, *raw)
             waits = samples and self._try("waits for loads", self._load_waits, code, samples)
@@ -89,6 +90,7 @@ class Collectors:
             branches,
             load_waits=load_waits,
             is_pipelined=pipelined,
+            tracks=tracks or None,
             block_frames=entry.block_frames if entry else (),
             shared_frames=entry.shared_frames if entry else (),
         )
@@ -132,10 +134,10 @@ class Collectors:
 
     def _start_probes(self, pool: ThreadPoolExecutor, plain: KernelResources) -> None:
         if self._build and _size(plain) not in self._probed:
-            from tirx_prof.session.probing import ProbedKernel
+            from tirx_prof.session.splitting import Probes
 
             options = dataclasses.replace(self._selection.probes, hang_timeout=None)
-            self._probed[_size(plain)] = pool.submit(ProbedKernel, self._build, plain, options)
+            self._probed[_size(plain)] = pool.submit(Probes, self._build, plain, options)
 
     def _code(self, compiling: list[Future[Any]]) -> KernelCode:
         if self._build is None:
@@ -176,13 +178,10 @@ class Collectors:
 
     def _probe(self, replay: Replay, plain: KernelResources) -> Trace:
         assert self._build
-        probed = self._probed[_size(plain)].result()
-        spilled = self._build.code(plain.name).lined.resources[plain.name].spill_store_bytes
-        plain = dataclasses.replace(plain, spill_store_bytes=spilled)
-        self._notes += [
-            " ".join(it.split()) for it in probed.probed.caveats(probed.compilation.ptx)
-        ]
-        return probed.record(replay, self._selection.blocks, plain)
+        probes, selection = self._probed[_size(plain)].result(), self._selection
+        caveats = probes.whole.probed.caveats(probes.whole.compilation.ptx)
+        self._notes += [" ".join(it.split()) for it in caveats]
+        return probes.record(replay, selection.blocks, selection.max_overhead)
 
     def _without_lanes(self, replay: Replay, frames: tuple[Frame, ...]) -> Trace:
         launch = Launch(self._kernel.name, replay.shape.blocks, "block", frames=frames)

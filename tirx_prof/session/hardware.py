@@ -1,14 +1,16 @@
-"""The GPU's own view of a replay: its counters, its PC samples, and the GPU's ceilings."""
+"""The GPU's own view of a replay: its counters, its PC and PM samples, and the GPU's ceilings."""
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 from tirx_prof.capture.counters import CounterRange, Counters, Metric
-from tirx_prof.capture.examination import Ceilings
+from tirx_prof.capture.examination import Ceilings, CounterTracks
 from tirx_prof.cupti.hardware import check_support
 from tirx_prof.cupti.library import CuptiError
 from tirx_prof.cupti.metrics import Catalog, chip_of
 from tirx_prof.cupti.pc_sampler import PcSampler, RawSamples
+from tirx_prof.cupti.pm_sampler import PmSampler, Sample, counter_availability
 from tirx_prof.cupti.presets import DEFAULT_PRESET
 from tirx_prof.cupti.range_profiler import RangeProfiler
 from tirx_prof.cupti.structs import invoke
@@ -19,6 +21,17 @@ from tirx_prof.session.workbench import VECTOR_BYTES
 _SAMPLES_PER_SM, _SHORTEST_PERIOD = 2000, 512  # with a shorter one, the GPU drops samples
 _RANGE_PROFILING = 0  # CUpti_Profiler_API
 _DRAM_MULTIPLE, _L2_PART, _L2_ROUNDS = 8, 3, 64  # of L2's size
+TRACK_METRICS = {
+    unit: f"{metric}.avg.pct_of_peak_sustained_elapsed"
+    for unit, metric in {
+        "active SMs": "sm__cycles_active",
+        "tensor cores": "sm__pipe_tensor_cycles_active_realtime",
+        "DRAM": "dram__throughput",
+        "L2": "lts__t_sectors",
+    }.items()
+}
+_TRACK_SAMPLES, _SHORTEST_INTERVAL_NS = 400, 1000
+_MOST_TRACK_SAMPLES = 20_000  # with those while the host launches and waits
 
 
 class Hardware:
@@ -30,12 +43,14 @@ class Hardware:
     def __init__(self, recorder: Recorder, needed: Sequence[str], wanted: Sequence[str]) -> None:
         self._recorder, self._needed, self._wanted = recorder, needed, wanted
         self._catalogs: dict[int, tuple[Catalog, tuple[Metric, ...]]] = {}
+        self._track_catalogs: dict[int, Catalog] = {}
         self._ceilings: dict[int, Ceilings] = {}
         self._cleanup = contextlib.ExitStack()
 
     def close(self) -> None:
         """Leave CUPTI's profiler as it was found."""
         self._catalogs.clear()
+        self._track_catalogs.clear()
         with contextlib.suppress(CuptiError):
             self._cleanup.close()
 
@@ -89,6 +104,28 @@ class Hardware:
             raise CuptiError("CUPTI counted nothing")
         return Counters(metrics, ranges, bench.gpu.name, "user", profiler.passes, "cold")
 
+    def tracks(self, replay: Replay, time_ns: float) -> CounterTracks:
+        """The units' loads over the time of one replay that takes about this long."""
+        bench, device = replay.bench, replay.bench.gpu.index
+        self._catalog(device)  # starts CUPTI's profiler
+        if device not in self._track_catalogs:
+            catalog = Catalog(chip_of(device), counter_availability(device))
+            self._track_catalogs[device] = self._cleanup.enter_context(catalog)
+        catalog = self._track_catalogs[device]
+        metrics = {unit: name for unit, name in TRACK_METRICS.items() if catalog.has(name)}
+        interval_ns = max(_SHORTEST_INTERVAL_NS, int(time_ns / _TRACK_SAMPLES))
+        with replay.turn(), self._recorder.paused():
+            replay.prepare()
+            bench.wait()
+            sampler = PmSampler(
+                device, catalog, [*metrics.values()], interval_ns, _MOST_TRACK_SAMPLES
+            )
+            with contextlib.closing(sampler):
+                sampler.start()
+                replay.original.launch(bench.stream)
+                bench.wait()
+                return tracks_of(sampler.stop(), metrics)
+
     def ceilings(self, replay: Replay) -> Ceilings:
         """What small kernels of ours reach on this GPU. They are measured once."""
         bench, index = replay.bench, replay.bench.gpu.index
@@ -121,3 +158,25 @@ class Hardware:
             names = [*self._wanted, DEFAULT_PRESET, *filter(catalog.has, self._needed)]
             self._catalogs[device] = catalog, catalog.resolve(names)[0]
         return self._catalogs[device]
+
+
+def tracks_of(samples: Iterable[Sample], metrics: Mapping[str, str]) -> CounterTracks:
+    """The first stretch of samples in which an SM is active. `metrics` are by their unit."""
+
+    def is_active(sample: Sample) -> bool:
+        return bool(sample.values[metrics["active SMs"]])
+
+    rest = itertools.dropwhile(lambda it: not is_active(it), samples)
+    active = []
+    for sample in rest:
+        if not is_active(sample):
+            break
+        active.append(sample)
+    else:
+        raise CuptiError("PM sampling did not see the kernel's start and end")
+    edges_ns = (0, *(it.end_ns - active[0].start_ns for it in active))
+    percents = {
+        unit: tuple(round(it.values[name] or 0, 1) for it in active)
+        for unit, name in metrics.items()
+    }
+    return CounterTracks(edges_ns, percents)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tirx_prof.capture.examination import Shape
 from tirx_prof.capture.layouts import HEADER_WORDS, PREFIX_WORDS, Header
-from tirx_prof.capture.model import Array, Trace
+from tirx_prof.capture.model import Array, ProbeOverhead, Slowdown, Trace
 from tirx_prof.codegen import ir
 from tirx_prof.codegen.callback import source_of
 from tirx_prof.codegen.resources import KernelResources
@@ -18,7 +18,7 @@ from tirx_prof.cupti.driver import query
 from tirx_prof.probes.options import ProbeOptions
 from tirx_prof.probes.passes.placement import place_markers
 from tirx_prof.probes.passes.refusal import naming_the_kernel
-from tirx_prof.probes.probed import Probed, probe_overhead
+from tirx_prof.probes.probed import Probed, occupancy_flags, probe_overhead
 from tirx_prof.probes.recorders.plan import LAUNCH_CONSTANTS, LAUNCH_FIELDS
 from tirx_prof.probes.recorders.record_buffer import RecordBuffer
 from tirx_prof.probes.recorders.sizing import check_blocks, choose_blocks, choose_capacity
@@ -55,21 +55,30 @@ class ProbedKernel:
         self.plan = plans[0]
         staged_bytes = self.plan.encoding.shared_end_bytes
         self.dynamic_shared_bytes = max(staged_bytes, plain.dynamic_shared_bytes or 0)
-        self._resources = dataclasses.replace(
-            self.compilation.resources[name],
-            threads=plain.threads,
+        # The driver cannot tell spills from arrays.
+        spilled = build.code(name).lined.resources[name].spill_store_bytes
+        self._plain = dataclasses.replace(plain, spill_store_bytes=spilled)
+        if flags := occupancy_flags(self.overhead):
+            roomy, self.compilation = self.compilation, build.compile(cuda, flags)
+            self.compilation = roomy if self.overhead.harms else self.compilation
+
+    @property
+    def overhead(self) -> ProbeOverhead:
+        """What its probes take of an SM."""
+        probed = dataclasses.replace(
+            self.compilation.resources[self.plan.name],
+            threads=self._plain.threads,
             dynamic_shared_bytes=self.dynamic_shared_bytes,
         )
+        return probe_overhead(self.plan, self._plain, probed)
 
-    def record(self, replay: Replay, blocks: Sequence[int] | None, plain: KernelResources) -> Trace:
+    def record(self, replay: Replay, blocks: Sequence[int] | None) -> Trace:
         """Replay the launch with probes; once more with larger buffers if records did not fit."""
         trace = self._record(replay, self._blocks(replay.shape, blocks), 0)
         if trace.lanes.lost.any():
             most = int((trace.lanes.records + trace.lanes.lost).max())
             trace = self._record(replay, self._blocks(replay.shape, blocks), most)
-        overhead = probe_overhead(self.plan, plain, self._resources)
-        launches = (dataclasses.replace(it, disturbance=overhead) for it in trace.launches)
-        return dataclasses.replace(trace, launches=tuple(launches))
+        return trace
 
     def _blocks(self, shape: Shape, blocks: Sequence[int] | None) -> Array:
         groups = self.plan.groups(shape.threads)
@@ -101,7 +110,8 @@ class ProbedKernel:
             self.dynamic_shared_bytes,
         )
         with replay.turn():
-            replay.run(function)  # loads its code, which would read as a slow first wave
+            # This also loads its code, which would read as a slow first wave.
+            plain_ns, probed_ns = replay.time([replay.original, function])
             buffer.clear()
             replay.run(function)
         finished_ns, (rows, pitch) = time.time_ns(), layout.shape
@@ -110,7 +120,12 @@ class ProbedKernel:
         words = buffer.read_rows(PREFIX_WORDS + HEADER_WORDS, pitch, rows, width)
         buffer.free()
         used = words[np.arange(width) < headers[:, Header.WORDS_STORED, None]]
-        return self.probed.decode([layout.contents(headers, [used])], bench.gpu, finished_ns, None)
+        trace = self.probed.decode([layout.contents(headers, [used])], bench.gpu, finished_ns, None)
+        slowdown = Slowdown(plain_ns / 1e3, probed_ns / 1e3)
+        launch = dataclasses.replace(
+            trace.launches[0], disturbance=self.overhead, slowdown=slowdown
+        )
+        return dataclasses.replace(trace, launches=(launch,))
 
 
 def launch_constants(fields: Mapping[str, int]) -> dict[str, bytes]:

@@ -30,7 +30,7 @@ from tirx_prof.probes.options import Filter, ProbeOptions
 from tirx_prof.probes.passes.placement import place_markers
 from tirx_prof.probes.passes.refusal import naming_the_kernel
 from tirx_prof.probes.passes.sites import make_filter
-from tirx_prof.probes.probed import Probed, probe_overhead
+from tirx_prof.probes.probed import Probed, occupancy_flags, probe_overhead
 from tirx_prof.probes.recorders.collector import Collector
 from tirx_prof.probes.recorders.hangs import read_hang
 from tirx_prof.probes.recorders.plan import KernelPlan
@@ -101,13 +101,7 @@ class Profiled:
         self._hang_timeout_s = options.hang_timeout
         with naming_the_kernel(module):
             self._probed = probed = Probed(placed, options, self.plain.resources)
-            self.artifact = build_artifact(
-                probed.instrumented.module,
-                self.plain.arch,
-                flags=flags,
-                ptxas_flags=ptxas_flags,
-                baseline=self.plain.resources,
-            )
+            self.artifact = self._build(flags, ptxas_flags)
         self.regions = list(probed.instrumented.regions)
         self.places, self.skipped = probed.places, probed.skipped
         self.disturbance = {plan.name: self._compare(plan) for plan in probed.instrumented.kernels}
@@ -246,8 +240,32 @@ class Profiled:
     def _of(self, artifact: Artifact) -> Callable[..., Any]:
         return artifact[self._name]
 
+    def _build(self, flags: Sequence[str], ptxas_flags: Sequence[str]) -> Artifact:
+        """The build with probes, in the plain one's registers if it needs those and fits them."""
+        instrumented, plain = self._probed.instrumented, self.plain
+
+        def build_with(more: Sequence[str]) -> tuple[Artifact, list[ProbeOverhead]]:
+            built = build_artifact(
+                instrumented.module,
+                plain.arch,
+                flags=flags,
+                ptxas_flags=[*ptxas_flags, *more],
+                baseline=plain.resources,
+            )
+            return built, [self._overhead(plan, built) for plan in instrumented.kernels]
+
+        built, overheads = build_with([])
+        if len(plain.resources) == 1 and (more := occupancy_flags(overheads[0])):
+            with warnings.catch_warnings(action="ignore", category=CompileWarning):
+                tighter, overheads = build_with(more)
+            return built if overheads[0].harms else tighter
+        return built
+
+    def _overhead(self, plan: KernelPlan, built: Artifact) -> ProbeOverhead:
+        return probe_overhead(plan, self.plain.resources[plan.name], built.resources[plan.name])
+
     def _compare(self, plan: KernelPlan) -> ProbeOverhead:
-        found = probe_overhead(plan, *(a.resources[plan.name] for a in (self.plain, self.artifact)))
+        found = self._overhead(plan, self.artifact)
         before, after = found.plain, found.profiled
         crowded = (after.blocks_per_sm or 0) < (before.blocks_per_sm or 0)
         if found.fallback_reason or crowded:

@@ -17,6 +17,7 @@ class Selection:
     Attributes:
         counters: Presets or metrics, beside those that the diagnosis needs.
         force_replay: Also replay a kernel that talks to the host or to another GPU.
+        max_overhead: The slowdown that probes may cause, as a fraction.
     """
 
     kernels: Sequence[str] = ()
@@ -28,10 +29,14 @@ class Selection:
     experiments: bool = True
     force_replay: bool = False
     max_kernels: int = DEFAULT_MAX_KERNELS
+    max_overhead: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_kernels, int) or self.max_kernels < 1:
             raise Error(f"the most kernels to examine is 1 or more, not {self.max_kernels!r}")
+        limit = self.max_overhead
+        if limit is not None and not (isinstance(limit, int | float) and limit > 0):
+            raise Error(f"max_overhead is a fraction above 0, such as 0.02, not {limit!r}")
         if not self.replay and (self.counters is not None or self.force_replay):
             raise Error("counters and forced replays need replay, which is switched off")
 

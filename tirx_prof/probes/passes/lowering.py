@@ -18,6 +18,7 @@ from tirx_prof.codegen.arch import WARP_THREADS
 from tirx_prof.codegen.ir import DeviceEntry, Expr, IRModule, Stmt, map_entries
 from tirx_prof.codegen.resources import KernelResources
 from tirx_prof.probes.markers import Kind, Marker, markers_in
+from tirx_prof.probes.options import Share
 from tirx_prof.probes.passes.automatic import Marked
 from tirx_prof.probes.passes.early_reads import settle_barriers
 from tirx_prof.probes.passes.lanes import Lanes
@@ -62,6 +63,7 @@ class _Shared:
     marked: Marked | None
     watchdog: Watchdog | None
     for_replay: bool
+    share: Share
 
 
 def instrument(
@@ -72,6 +74,7 @@ def instrument(
     watchdog: Watchdog | None = None,
     *,
     for_replay: bool = False,
+    share: Share = Share(),  # noqa: B008
 ) -> Instrumented:
     """Lower the markers of every kernel; `plain` describes their build without markers.
 
@@ -92,7 +95,7 @@ def instrument(
             f"at most {layouts.MAX_EVENTS} are possible"
         )
     roles = list(_names(markers, (Kind.ROLE,)))
-    shared = _Shared(mode, regions, roles, marked, watchdog, for_replay)
+    shared = _Shared(mode, regions, roles, marked, watchdog, for_replay, share)
     plans: list[KernelPlan] = []
 
     def lower_entry(entry: DeviceEntry) -> Stmt:
@@ -137,7 +140,7 @@ class _Kernel:
             lane_unit=lanes.unit,
             own_groups=lanes.count,
             most_records=most_records(entry.statement),
-            regions=self._expected_regions(markers),
+            regions=self._expected_regions(markers) if shared.share.of == 1 else (),
             encoding=self._strategy.encoding,
             lanes=lanes.groups,
             roles=tuple(map(shared.roles.index, roles)),
@@ -221,7 +224,7 @@ class _Kernel:
         if groups is None and plain.threads:
             groups = ceil_div(plain.threads, LANE_THREADS[self._lanes.unit])
         if self._shared.mode == "summary":
-            return Summing(body, self._call, plain, self._places, groups)
+            return Summing(body, self._call, plain, self._places, groups, self._shared.share)
         named = (SiteKind.BARRIER, SiteKind.BARRIER_ARRIVAL)
         at_named = {name for name, place in self._places.items() if place.kind in named}
         return Tracing(body, self._call, plain, self._shared.regions, at_named, groups)

@@ -12,6 +12,7 @@ from tirx_prof.codegen import ir
 from tirx_prof.codegen.ir import Stmt
 from tirx_prof.codegen.resources import KernelResources
 from tirx_prof.probes.markers import Kind
+from tirx_prof.probes.options import Share
 from tirx_prof.probes.passes.regions import flatten, has_jump
 from tirx_prof.probes.passes.strategy import RECORD_KINDS, Body, Calls
 from tirx_prof.probes.recorders.staging import Staging, find_staging
@@ -30,6 +31,7 @@ class Summing:
     Args:
         automatic: The regions that are not the author's.
         groups: The recording threads of a block, if that is known.
+        share: The sites to record, which are dealt out from the innermost loops on.
     """
 
     source_file = "summary.cuh"
@@ -41,11 +43,16 @@ class Summing:
         plain: KernelResources,
         automatic: Collection[str],
         groups: int | None,
+        share: Share,
     ) -> None:
         self._body, self._call, self._loops = body, call, _loops_around(body)
         self._places: dict[Site, list[Stmt]] = collections.defaultdict(list)
         for statement in body.markers:
             self._places[self._site(statement)].append(statement)
+        if share.of > 1:
+            by_depth = sorted(self._places.items(), key=lambda it: -len(self._loops[it[1][0]]))
+            self._places = dict(by_depth[share.first :: share.of])
+        self._has_read = False  # whether the last marker so far has read the clock
         passes = self._passes()
         hot = self._choose_hot(passes, automatic, _spare_registers(plain))
         wide = [site for site in hot if site.name not in automatic]
@@ -92,7 +99,10 @@ class Summing:
             for step in flatten(block):
                 if step in self._body.markers:
                     first = step if first is None else first
-                    if self._body.markers[step][0].kind is not Kind.BEGIN:
+                    if (
+                        self._body.markers[step][0].kind is not Kind.BEGIN
+                        and self._site(step) in found
+                    ):
                         found[self._site(step)] += (first,)
                 elif step in self._body.holders:
                     first = None if has_jump(step) or step in self._body.opens else first
@@ -150,13 +160,17 @@ class Summing:
 
     def _mark(self, statement: Stmt) -> Stmt:
         (marker, region), site = self._body.markers[statement], self._site(statement)
+        self._has_read &= statement in self._body.adjacent
+        if site not in self._index:
+            return ir.Evaluate(0)
         index, innermost = self._index[site], bool(region and region.innermost)
         places = self._places[site]
         is_once = innermost and len(places) == 2 and not self._loops[statement]
         kind, counts = RECORD_KINDS[marker.kind], self._counted_by[index] == index
         calls = [self._call("mark", kind, index, innermost, counts, is_once)]
-        if statement not in self._body.adjacent:
+        if not self._has_read:
             calls.insert(0, self._call("read", span=statement.span))
+        self._has_read = True
         if not (self._body.is_nested or innermost or site.instant):
             calls.append(self._call("balance", index, 1 if marker.kind is Kind.BEGIN else -1))
         return ir.sequence(*calls)

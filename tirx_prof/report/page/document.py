@@ -8,7 +8,8 @@ from pathlib import Path
 from tirx_prof.report.page.packing import Data, encode
 
 _SCRIPTS = (
-    *("dom", "plot", "tracks", "paint", "timeline", "occupancy", "source", "tables", "findings"),
+    *("dom", "plot", "tracks", "paint", "timeline", "occupancy", "units", "source", "tables"),
+    "findings",
     *("program", "kernel", "main"),
 )
 

@@ -135,6 +135,7 @@ def _details(examined: Examined, build: _Build, view: LaunchView | None) -> Data
         "not_judged": remarks(list(diagnosis.not_judged), "remarks"),
         "timeline": None,
         "occupancy": view and occupancy(view),
+        "tracks": _tracks(examined),
         "roles": view and time_per_role(roles, build.colours),
         "listing": lines,
         "counters": None if counters is None else _counters(counters),
@@ -171,10 +172,22 @@ def _facts(examined: Examined, view: LaunchView | None) -> Iterator[str]:
         )
 
 
+def _tracks(examined: Examined) -> Data | None:
+    examination = examined.part.trace.examination
+    if not (examination and (tracks := examination.tracks)):
+        return None
+    units = [
+        {"name": name, "percents": percents, "mean": f"{tracks.mean(name):.0f}%"}
+        for name, percents in tracks.percents.items()
+    ]
+    return {"edges_ns": tracks.edges_ns, "units": units}
+
+
 def _probes(examined: Examined) -> list[str]:
     trace, overhead = examined.part.trace, examined.launch.disturbance
+    slowdown = examined.launch.slowdown or trace.slowdown
     return [
-        *([f"Slowdown: {trace.slowdown}"] if trace.slowdown else []),
+        *([f"Slowdown: {slowdown}"] if slowdown else []),
         *([str(overhead)] if overhead else []),
         *(str(place) for place in trace.places if place.skipped),
     ]

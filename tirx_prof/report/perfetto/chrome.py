@@ -45,6 +45,14 @@ def _events(timeline: Timeline) -> Iterator[str]:
                 shared[id(mark.arguments)] = arguments
         time_us = f"{mark.time_ns // 1000}.{mark.time_ns % 1000:03d}"
         yield f'{{"ph":{_PHASES[mark.kind]},"ts":{time_us},{places[mark.track]}{name}{arguments}}}'
+    for number, counter in timeline.counters.items():
+        _, process, name = timeline.tracks[number - 1]
+        if process not in processes:
+            processes.add(process)
+            yield from _describe("process", process, 0, " / ".join(timeline.path_of(process)))
+        for time_ns, percent in zip(*counter, strict=True):
+            event = {"ph": "C", "ts": time_ns / 1000, "pid": process, "name": name}
+            yield _json(event | {"args": {"%": percent}})
 
 
 def _describe(what: str, process: int, thread: int, name: str) -> Iterator[str]:

@@ -18,6 +18,7 @@ from tirx_prof.capture.model import Array
 from tirx_prof.report.perfetto.timeline import (
     ROOT,
     Batch,
+    Counter,
     Label,
     Mark,
     Slices,
@@ -49,6 +50,7 @@ def write(timeline: Timeline, path: Path) -> None:
         interner = _Interner(len(timeline.names))
         for slices in timeline.slices:
             file.writelines(_slices(slices, interner))
+        file.writelines(itertools.starmap(_counter, timeline.counters.items()))
         file.writelines(map(_single, timeline.single_marks))
 
 
@@ -72,9 +74,23 @@ def _tracks(timeline: Timeline) -> Iterator[bytes]:
             track.uuid, track.name, track.sibling_order_rank = number, name, number
             if parent != ROOT:
                 track.parent_uuid = parent
+            if number in timeline.counters:
+                track.counter.unit_name = "%"
+                track.counter.y_axis_share_key = "percent"
             if number in parents:
                 track.child_ordering = schema.TrackDescriptor.EXPLICIT
         yield trace.SerializeToString()
+
+
+def _counter(track: int, counter: Counter) -> bytes:
+    trace = schema.Trace()
+    for time_ns, percent in zip(*counter, strict=True):
+        event = trace.packet.add(
+            timestamp=time_ns, trusted_packet_sequence_id=_SEQUENCE
+        ).track_event
+        event.type, event.track_uuid = _Event.TYPE_COUNTER, track
+        event.double_counter_value = percent
+    return bytes(trace.SerializeToString())
 
 
 def _single(mark: Mark) -> bytes:

@@ -10,7 +10,7 @@ from tirx_prof.capture.model import Trace
 from tirx_prof.capture.part import Part
 from tirx_prof.capture.program import Cause, Program
 from tirx_prof.capture.table import Array
-from tirx_prof.report.perfetto.timeline import Arguments, Label, Timeline, encodable
+from tirx_prof.report.perfetto.timeline import Arguments, Counter, Label, Timeline, encodable
 from tirx_prof.report.program_tracks import (
     PAUSE_NAMES,
     process_names,
@@ -27,6 +27,7 @@ def program_timeline(program: Program, parts: Sequence[Part]) -> Timeline:
     shift_ns = max([0, *(-int(it.min()) for it in starts_ns)])
     timeline = Timeline()
     streams = _add_tracks(timeline, program, _Labels(program, parts), shift_ns)
+    _add_counter_tracks(timeline, program, parts, streams, shift_ns)
     for number, (part, start_ns) in enumerate(zip(probed, starts_ns, strict=True), 1):
         first = part.trace.launches[0]
         if first.row is None:
@@ -114,12 +115,33 @@ def _add_tracks(
     return streams
 
 
+def _add_counter_tracks(
+    timeline: Timeline,
+    program: Program,
+    parts: Sequence[Part],
+    streams: dict[int, int],
+    shift_ns: int,
+) -> None:
+    """Add the units' loads in each examined launch's replay, from the real launch's start on."""
+    for number, trace in enumerate((part.trace for part in parts), 1):
+        launch, tracks = trace.launches[0], trace.examination and trace.examination.tracks
+        if tracks and launch.row is not None:
+            stream = streams[int(program.launches.stream[launch.row])]
+            folder = timeline.add_track(f"units in a replay of {launch.label} ({number})", stream)
+            start_ns = int(program.launches.start_ns[launch.row]) + shift_ns
+            time_ns = [start_ns + it for it in tracks.edges_ns]
+            for unit, percents in tracks.percents.items():
+                timeline.add_counter(unit, folder, Counter(time_ns, [*percents, 0]))
+
+
 def _readings(trace: Trace, index: int) -> Arguments:
     """The arguments of a launch that was examined."""
     how = "without probes"
     if (trace.lanes.launch == index).any():
         how = "with probes" if trace.mode == "trace" else "in summary mode, which has no timeline"
     found: dict[str, int | float | str] = {"examined": f"in a replay {how}"}
+    if slowdown := trace.launches[index].slowdown:
+        found["slowdown with probes"] = str(slowdown)
     if trace.counters and index == 0:
         found["counters"] = encodable(f"from replays; {trace.counters.method()}")
         values = trace.counters[0].values.items()

@@ -40,4 +40,9 @@ def write(timeline: Timeline, path: Path) -> None:
         else:
             add = track(mark.track).open if mark.kind == BEGIN else track(mark.track).instant
             add(mark.time_ns, mark.name, mark.arguments)
+    for number, counter in timeline.counters.items():
+        _, parent, name = timeline.tracks[number - 1]
+        own = group(parent).create_counter_track(name)
+        for time_ns, percent in zip(*counter, strict=True):
+            own.count(time_ns, round(percent))  # it takes only integers
     generator.flush()

@@ -68,6 +68,13 @@ class Slices:
     labels: Sequence[Label]
 
 
+class Counter(NamedTuple):
+    """The percentages of a counter track, each from its time on."""
+
+    time_ns: list[int]
+    percents: list[float]
+
+
 @dataclass(frozen=True)
 class _PlacedTrace:
     trace: Trace
@@ -86,6 +93,7 @@ class Timeline:
         self.names: list[str] = []
         self.single_marks: list[Mark] = []
         self.slices: list[Slices] = []
+        self.counters: dict[int, Counter] = {}  # by track
         self._traces: list[_PlacedTrace] = []
         self._arrow_batches: list[Batch] = []
         self._arrow_count = 0
@@ -123,6 +131,10 @@ class Timeline:
             self.add_track(f"{name} (overlap {number})", parent)
         self.slices.append(Slices(first + level, start_ns, end_ns, label[order], labels))
         return first
+
+    def add_counter(self, name: str, parent: int, counter: Counter) -> None:
+        """Add a counter track."""
+        self.counters[self.add_track(name, parent)] = counter
 
     def add_trace(
         self, trace: Trace, pairing: Pairing, parent: int = ROOT, offset_ns: int = 0

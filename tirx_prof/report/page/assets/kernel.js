@@ -10,12 +10,14 @@ class KernelView {
       describe: describeRegion,
       onview: (from, to) => this.occupancy.mark(from, to),
     });
+    this.units = new Units();
     this.source = new Source(sources);
     this.sections = [
       section("kernel", "Kernel", ""),
       section("findings", "Findings", "Findings"),
       section("timeline", "Timeline", "Timeline"),
       section("occupancy", "SM occupancy", "SM occupancy"),
+      section("units", "Units", "Units over time"),
       section("roles", "Time per role", "Time per role"),
       section("source", "Source", "Source"),
       section("counters", "Counters", "Counters"),
@@ -26,11 +28,13 @@ class KernelView {
   show(kernel) {
     const it = kernel.details;
     this.occupancy.show(it?.occupancy, it?.timeline?.blocks ?? []);
+    this.units.show(it?.tracks);
     const bodies = {
       kernel: heading(kernel),
       findings: it && findings(it, ({ file, line }) => this.go({ section: "source", file, line })),
       timeline: it?.timeline && this.timeline.node,
       occupancy: it?.occupancy && this.occupancy.node,
+      units: it?.tracks && this.units.node,
       roles: it?.roles && timePerRole(it.roles),
       source: this.source.show(it?.listing),
       counters: it?.counters && counters(it.counters),
