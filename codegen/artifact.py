@@ -25,10 +25,10 @@ from tirx_prof.codegen.lines import (
     tag_statements,
 )
 from tirx_prof.codegen.resources import Resources
-from tirx_prof.codegen.tvm_settings import TvmSettings, settings_for_rebuild
+from tirx_prof.codegen.tvm_settings import TvmSettings
 from tirx_prof.support.errors import ArgumentError, CompileError, CompileWarning, DeviceError, Error
 from tirx_prof.support.files import StrPath, check_output
-from tirx_prof.support.gpu import capability, default_arch, require_gpu
+from tirx_prof.support.gpu import capability, require_gpu
 
 _built: "weakref.WeakValueDictionary[int, Artifact]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -166,9 +166,8 @@ def build_artifact(
     `tag` stands in for `tag_statements`. For an instrumented module, `baseline` describes the plain
     build, so that each build warns of its own costs.
     """
-    arch = default_arch() if arch is None else arch
+    arch = ir.arch_for(module, arch)
     capability(arch)
-    settings = settings_for_rebuild()
     tagged = tag or functools.partial(tag_statements, module)
     with NvccCallback(
         dumps=dumps,
@@ -204,6 +203,6 @@ def build_artifact(
         functions=tuple(sorted(n for n, f in functions.items() if "global_symbol" in f.attrs)),
         _tag=tagged,
         _own_flags=(tuple(flags), tuple(ptxas_flags)),
-        _settings=settings,
+        _settings=callback.settings,
     )
     return register(artifact)

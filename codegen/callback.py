@@ -15,12 +15,15 @@ from tirx_prof.codegen.compiler import Compilation, compile_cuda
 from tirx_prof.codegen.cubin import kernel_code
 from tirx_prof.codegen.dumps import Dumps
 from tirx_prof.codegen.flags import LINE_FLAG
+from tirx_prof.codegen.tvm_settings import TvmSettings, arch_in, settings_for_rebuild, settings_of
+from tirx_prof.support import tvm_packages
 from tirx_prof.support.errors import CompileError, CompileWarning, DeviceError, Error
 from tirx_prof.support.files import StrPath
 from tirx_prof.support.gpu import default_arch, find_gpu
 
 _COMPILE = "tvm_callback_cuda_compile"
 _POSTPROCESS = "tvm_callback_cuda_postproc"
+_GENERATE = "target.build.cuda"
 _EMPTY_KERNEL = '#include <cuda_bf16.h>\nextern "C" __global__ void empty() {}\n'
 # TVM has one callback for the process, so threads take turns.
 _lock = threading.RLock()
@@ -29,10 +32,11 @@ _source_lock = threading.RLock()
 
 
 class NvccCallback:
-    """Within a `with` block, `tvm.compile` compiles CUDA through tirx-prof's toolchain and cache.
+    """Within a `with` block, TVM compiles CUDA through tirx-prof's toolchain and cache.
 
     `compilations` lists what was built. The architecture is that of TVM's target. A callback inside
-    another one uses the outer one's `lineinfo`, and its dumps unless it has its own.
+    another one uses the outer one's `lineinfo`, and its dumps unless it has its own. It serves
+    `tvm` or `tvm_tirx`, whichever the program imports.
 
     Args:
         dump_ptx, dump_source, dump_sass, flags, ptxas_flags, lineinfo: As for `build`.
@@ -59,23 +63,41 @@ class NvccCallback:
         self.lineinfo, self._relocate, self._warn = lineinfo, relocate, warn
         self.dumps = dumps or Dumps(source=dump_source, ptx=dump_ptx, sass=dump_sass)
         self.compilations: list[Compilation] = []
+        self._settings = TvmSettings()
         self._flags, self._ptxas_flags = flags, ptxas_flags
         self._previous: dict[str, Any] = {}
         self._outer: NvccCallback | None = None
         self._postprocess: Any = None
         self._hook: Any = None
         self._arch: str | None = None
+        self._config: str | None = None
         self._error: Error | None = None
+        self._is_active = False
+
+    @property
+    def settings(self) -> TvmSettings:
+        """What the environment, or a `backend_config`, asked of the last compilation."""
+        return self._settings
 
     def install(self) -> None:
         """Register for the rest of the process, as a program's `--dump-ptx` does."""
-        if self._previous:
+        if self._is_active:
             raise Error("this callback is already active")
+        self._is_active = True
+        try:
+            tvm_packages.when_loaded(self._register)
+        except BaseException:
+            self._is_active = False
+            raise
+
+    def _register(self) -> None:
+        if self._previous or not self._is_active:  # its block has ended before TVM was imported
+            return
         if find_gpu():
             ir.load_cuda_runtime()
         self._previous = {
             name: tvm_ffi.get_global_func(name, allow_missing=True)
-            for name in (_COMPILE, _POSTPROCESS)
+            for name in (_COMPILE, _POSTPROCESS, _GENERATE)
         }
         self._outer, NvccCallback._active = NvccCallback._active, self
         self._postprocess = self._previous[_POSTPROCESS]
@@ -87,6 +109,7 @@ class NvccCallback:
         self._hook = tvm_ffi.convert(self._see_source)
         tvm_ffi.register_global_func(_POSTPROCESS, self._hook, override=True)
         tvm_ffi.register_global_func(_COMPILE, self._compile, override=True)
+        tvm_ffi.register_global_func(_GENERATE, self._generate, override=True)
 
     def __enter__(self) -> "NvccCallback":
         _lock.acquire()
@@ -107,27 +130,35 @@ class NvccCallback:
         with _source_lock:
             for name, function in self._previous.items():
                 _restore(name, function)
-            self._previous, NvccCallback._active = {}, self._outer
+            if self._previous:
+                NvccCallback._active = self._outer
+            self._previous, self._is_active = {}, False
         _lock.release()
         error, self._error = self._error, None
         if raised is not None and error is not None and str(error) in str(raised):
             # A new error leaves behind the frames of TVM's way to the callback.
             raise type(error)(*error.args) from None
 
+    def _generate(self, kernels: ir.IRModule, target: Any) -> Any:
+        self._config = ir.backend_config(kernels)
+        return self._previous[_GENERATE](kernels, target)
+
     def _see_source(self, code: str, target: Any) -> str:
         if self._postprocess is not None:
             code = self._postprocess(code, target)
         self._arch = _arch_of(target)
         if not ir.has_cuda_runtime():
-            self._compile(code)  # TVM will not ask, but dumps and report are still wanted
+            self._compile(code, self._config)  # TVM will not ask, but dumps and report are wanted
         return code
 
-    def _compile(self, code: str) -> bytearray:
-        arch, self._arch = self._arch or default_arch(), None
+    def _compile(self, code: str, backend_config: str | None = None) -> Any:
+        arch, self._arch = arch_in(backend_config) or self._arch or default_arch(), None
         try:
-            result = compile_cuda(str(code), arch, flags=self._flags, ptxas_flags=self._ptxas_flags)
-            if self.lineinfo:
-                result = self._with_lines(result)
+            with settings_of(backend_config).pinned():
+                flags, self._settings = self._flags, settings_for_rebuild()
+                result = compile_cuda(str(code), arch, flags=flags, ptxas_flags=self._ptxas_flags)
+                if self.lineinfo:
+                    result = self._with_lines(result)
             self.dumps.write(result)
         except Error as error:
             self._error = error
@@ -135,7 +166,7 @@ class NvccCallback:
         self.compilations.append(result)
         for warning in result.resources.warnings if self._warn else ():
             warnings.warn(warning, CompileWarning, stacklevel=2)
-        return bytearray(result.cubin)
+        return ir.compiled(result.cubin)
 
     def _with_lines(self, plain: Compilation) -> Compilation:
         lined = compile_with_lines(plain.cuda, plain.arch, self._flags, self._ptxas_flags)
@@ -167,17 +198,19 @@ def back_up_tvm_callback(say: Callable[[str], None]) -> None:
         return
     say_once = functools.cache(say)
 
-    def compile_source(code: str) -> Any:
+    def compile_source(code: str, *config: str) -> Any:
         try:
-            return tvms_own(code)
+            return tvms_own(code, *config)
         except Exception:  # TVM raises built-in types of every kind
-            fault = _fault_of(tvms_own)
+            fault = _fault_of(lambda source: tvms_own(source, *config))
             if fault is None:
                 raise
-        target = ir.current_target()
-        built = compile_cuda(str(code), _arch_of(target) or default_arch())
+        backend_config = config[0] if config else None
+        arch = arch_in(backend_config) or _arch_of(ir.current_target()) or default_arch()
+        with settings_of(backend_config).pinned():
+            built = compile_cuda(str(code), arch)
         say_once(f"TVM cannot compile here ({fault}); using {built.compiler}")
-        return bytearray(built.cubin)
+        return ir.compiled(built.cubin)
 
     tvm_ffi.register_global_func(_COMPILE, compile_source, override=True)
 
@@ -211,7 +244,8 @@ def source_of(lowering: ir.Lowering, module: ir.IRModule, *, postprocess: bool =
     thread = threading.get_ident()
 
     def stop(code: str, target: Any) -> str:
-        if threading.get_ident() != thread:
+        is_meant = not lowering.kernels or any(f" {it}(" in code for it in lowering.kernels)
+        if threading.get_ident() != thread or not is_meant:
             return str(previous(code, target)) if previous is not None else code
         sources.append(str(own(code, target) if postprocess and own is not None else code))
         raise CompileError("only the source was wanted")

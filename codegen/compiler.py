@@ -23,6 +23,8 @@ from tirx_prof.support.gpu import capability
 
 SOURCE_NAME, _PTX, _CUBIN, _LOG = "kernel.cu", "kernel.ptx", "kernel.cubin", "ptxas.log"
 _FLAG_VARIABLE = re.compile(r"TVM_CUDA_\w+_EXTRA_OPTS|NVCC_\w+_FLAGS")
+# CUDA 13.0 cannot have __block_size__ beside __launch_bounds__.
+_NEEDS_NEWER_CUDA = re.compile(r"Unsupported gpu architecture|\.maxntid and \.reqntid")
 _MOST_ERRORS_SHOWN = 5
 
 
@@ -190,6 +192,8 @@ def _failure(tool: str, log: str, name: str, text: str) -> CompileError:
             shown.append(f"      {place[1]} | {lines[int(place[1]) - 1].strip()[:200]}")
     if len(errors) > _MOST_ERRORS_SHOWN:
         shown.append(f"  ... and {len(errors) - _MOST_ERRORS_SHOWN} more")
+    if _NEEDS_NEWER_CUDA.search(log):
+        shown.append("a newer CUDA may take it: name its nvcc in TIRX_PROF_NVCC")
     if settings := sorted(filter(_FLAG_VARIABLE.fullmatch, os.environ)):
         shown.append(f"flags also came from {', '.join(settings)}")
     kept = cache.cache_folder() / f"failed-{cache.cache_key(text)[:8]}-{name}"

@@ -4,16 +4,15 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tirx_prof.codegen.tvm_settings import TvmSettings, flags_in
+from tirx_prof.codegen.tvm_settings import FAST_MATH, TvmSettings, flags_in
 
 LINE_FLAG = "-lineinfo"  # of nvcc, NVRTC and ptxas alike
 NVCC_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
-_FAST_MATH = "--use_fast_math"
 # Fast math and the register level are TVM's own, so numerics and speed match a plain tvm.compile.
 _DEFAULTS = {
-    "nvcc": ("-O3", _FAST_MATH, "--expt-relaxed-constexpr", "--expt-extended-lambda"),
-    "nvrtc": (_FAST_MATH, "--device-int128", "-default-device"),
+    "nvcc": ("-O3", FAST_MATH, "--expt-relaxed-constexpr", "--expt-extended-lambda"),
+    "nvrtc": (FAST_MATH, "--device-int128", "-default-device"),
 }
 # Options that nvcc lacks, and does not need: they set what NVRTC declares, or how it parses.
 _ONLY_NVRTC = re.compile(
@@ -50,7 +49,7 @@ def choose_flags(
 ) -> Flags:
     """The flags for "nvcc" or "nvrtc". The caller's come last, so they win."""
     is_nvcc = frontend == "nvcc"
-    defaults = [flag for flag in _DEFAULTS[frontend] if settings.fast_math or flag != _FAST_MATH]
+    defaults = [flag for flag in _DEFAULTS[frontend] if settings.fast_math or flag != FAST_MATH]
     tvms = [flag for flag in settings.flags if not (is_nvcc and _ONLY_NVRTC.fullmatch(flag))]
     before, after = (flags_in(name) if is_nvcc else () for name in NVCC_FLAG_VARIABLES)
     own = (f"-arch={arch}", "-v", f"--register-usage-level={settings.register_level}")

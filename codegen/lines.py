@@ -55,11 +55,13 @@ def tag_statements(
 
     def visit(statement: Stmt, on_device: bool, in_vector: bool) -> Stmt:
         regions, frames = regions_of(statement), ir.frames(statement)
-        is_code = not isinstance(statement, ir.SeqStmt | ir.AttrStmt | ir.ScopeIdDefStmt)
+        is_code = not (
+            isinstance(statement, ir.SeqStmt | ir.AttrStmt) or ir.is_thread_id(statement)
+        )
         # TVM would not vectorise a loop with a call in it, so its tag stands for its body.
         is_vector = getattr(statement, "kind", None) == ir.ForKind.VECTORIZED
-        if is_vector and not isinstance(statement.body, ir.SeqStmt):
-            frames = ir.frames(statement.body) or frames
+        if is_vector and not isinstance(body := ir.blocks_of(statement)[0], ir.SeqStmt):
+            frames = ir.frames(body) or frames
         tags = []
         if on_device and is_code and frames and regions is not None and not in_vector:
             tags = [ir.Evaluate(ir.device_call(_TAG, len(origins), source=""))]

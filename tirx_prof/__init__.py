@@ -8,6 +8,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from tirx_prof import old_names
+from tirx_prof.support import imports, tvm_packages
 
 if TYPE_CHECKING:  # the names of _LAZY, for type checkers and editors
     from tirx_prof.analysis.diagnosis import Diagnosis as Diagnosis
@@ -59,6 +60,11 @@ if TYPE_CHECKING:  # the names of _LAZY, for type checkers and editors
 __version__ = "0.1.0"
 _IMPORTED_NS = time.time_ns()  # a source file that is newer may differ from its module
 old_names.install()
+tvm_packages.refuse_a_second()
+imports.after_import(
+    "tirx_kernels.tirx_lite.entry",
+    lambda: importlib.import_module("tirx_prof.codegen.ir.lite").record_callers(),
+)
 _LAZY = {
     "analysis.diagnosis": ("Diagnosis",),
     "analysis.finding": ("Finding",),

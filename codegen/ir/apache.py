@@ -1,36 +1,27 @@
 """The adapter for the package apache-tvm 0.27: its nodes, its compiler and its script builder."""
 
-import functools
+import contextlib
 import inspect
-import math
-import re
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
-from tvm.backend.cuda.codegen import register_codegen
+from tvm.backend.cuda.codegen import register_codegen as register_codegen
 from tvm.backend.cuda.op import cuda_func_call
-from tvm.script import tirx as T
+from tvm.script import tirx as script
 from tvm.script.ir_builder import IRBuilder
-from tvm.support import nvcc
+from tvm.support import nvcc as nvcc
 
-from tirx_prof.support.errors import CompileError, DeviceError, Error
-from tirx_prof.support.frames import Frame, frame_at
+from tirx_prof.codegen.arch import WARP_THREADS, WARPGROUP_THREADS
+from tirx_prof.codegen.ir import nodes
+from tirx_prof.codegen.ir.nodes import DYNAMIC_SHARED_BYTES, Buffer, Expr, IRModule, Stmt, product
+from tirx_prof.support.errors import Error
 
-# TVM ships no type information, so these only tell readers what is meant.
-Expr = Any
-Stmt = Any
-Buffer = Any
-PrimFunc = Any
-IRModule = Any
-
-# The nodes and constructors that passes use.
-Call, TensorLoad, ExprNode = tvm.ir.Call, tvm.ir.TensorLoad, tirx.Expr
+Call, TensorLoad, ExprNode, Function = tvm.ir.Call, tvm.ir.TensorLoad, tirx.Expr, tirx.PrimFunc
 Break, Continue, Return = tirx.stmt.Break, tirx.stmt.Continue, tirx.stmt.Return
-ScopeIdDefStmt = tirx.stmt.ScopeIdDefStmt
 AllocBuffer, AttrStmt, Bind = tirx.AllocBuffer, tirx.AttrStmt, tirx.Bind
 BufferStore, DeclBuffer, EQ = tirx.BufferStore, tirx.DeclBuffer, tirx.EQ
 Evaluate, For, ForKind = tirx.Evaluate, tirx.For, tirx.ForKind
@@ -38,322 +29,220 @@ GE, IfThenElse, IntImm = tirx.GE, tirx.IfThenElse, tirx.IntImm
 Or, SeqStmt, TilePrimitiveCall = tirx.Or, tirx.SeqStmt, tirx.TilePrimitiveCall
 Var, While, call_intrin = tirx.Var, tirx.While, tirx.call_intrin
 call_packed, const, decl_buffer = tirx.call_packed, tirx.const, tirx.decl_buffer
-is_buffer_var = tirx.is_buffer_var
-script = T
+Max, is_buffer_var, stack_alloca = tirx.Max, tirx.is_buffer_var, tirx.tvm_stack_alloca
 
 TVM_VERSION = str(tvm.__version__)
-DEVICE_ENTRY = "tirx.device_entry"
-DYNAMIC_SHARED_BYTES = "tirx.dyn_smem_bytes"
-_INT64_ARRAY_ELEMENT = 17  # TVMStructFieldKind::kInt64ArrayElem
-_TVM_FOLDER = f"{Path(tvm.__file__).parent}/"
+READ_FIELD = "tirx.tvm_struct_get"
+RENAMED_OPS: dict[str, str] = {}
+# The module with the steps of a build, and the names of the whole and of two steps there.
+# `tvm.compile`, `tvm.build` and Relax all go through `tvm.tirx.build`.
+steps = sys.modules["tvm.tirx.build"]
+BUILD, SPLIT, GENERATE = "build", "split_host_device_mods", "codegen_build"
+
+# Values of ScopeIdDef.scope: which id is counted within which parent.
+_CLUSTER_IN_GRID, _BLOCK_IN_GRID, _BLOCK_IN_CLUSTER = 0, 1, 2
+_WARPGROUP_IN_BLOCK, _WARP_IN_BLOCK, _WARP_IN_WARPGROUP = 3, 4, 5
+_THREAD_IN_WARP, _THREAD_IN_BLOCK, _THREAD_IN_WARPGROUP = 6, 7, 8
+_BLOCK_IN_PAIR = 9
+# The threads in what is counted, and in its parent if that is not the block.
+_UNITS = {
+    _THREAD_IN_BLOCK: (1, None),
+    _WARP_IN_BLOCK: (WARP_THREADS, None),
+    _WARPGROUP_IN_BLOCK: (WARPGROUP_THREADS, None),
+    _WARP_IN_WARPGROUP: (WARP_THREADS, WARPGROUP_THREADS),
+    _THREAD_IN_WARP: (1, WARP_THREADS),
+    _THREAD_IN_WARPGROUP: (1, WARPGROUP_THREADS),
+}
+_SCOPES = {
+    "blockIdx": (_BLOCK_IN_GRID, _CLUSTER_IN_GRID),
+    "threadIdx": (_THREAD_IN_BLOCK, _WARP_IN_BLOCK, _WARPGROUP_IN_BLOCK),
+}
 
 # TVM's parser inspects the whole stack for each inlined helper and each allocation. For a frame
 # that has no file, `inspect` searches every loaded module, unless it knows that there is none.
 inspect.modulesbyfile.update({"<ast>": "", "<string>": ""})
 
 
-def as_module(kernel: PrimFunc | IRModule) -> IRModule:
-    """A PrimFunc wrapped in a module; a module as it is."""
-    if isinstance(kernel, tirx.PrimFunc):
-        return tvm.IRModule({"main": kernel})
-    if isinstance(kernel, tvm.IRModule):
-        return kernel
-    hint = "; call .specialize() on a @T.jit function" if hasattr(kernel, "specialize") else ""
-    raise Error(f"expected a @T.prim_func or an IRModule, not {type(kernel).__name__}{hint}")
+def compile_module(module: IRModule, target: Any) -> Any:
+    """The executable that the TIRx pipeline makes of a module."""
+    return tvm.compile(module, target=target, tir_pipeline="tirx")
 
 
-def functions(module: IRModule) -> dict[str, PrimFunc]:
-    """A module's PrimFuncs, by the names that they are called with."""
-    return {
-        _symbol(variable, function): function
-        for variable, function in module.functions.items()
-        if isinstance(function, tirx.PrimFunc)
-    }
+def starts_from_kernels(pipeline: Any) -> bool:
+    """Whether a pipeline takes kernels, and not blocks and loops that are no kernel yet."""
+    return bool(pipeline == "tirx")
 
 
-def map_functions(module: IRModule, rewrite: Callable[[str, PrimFunc], Stmt]) -> IRModule:
-    """A module in which each PrimFunc has the body `rewrite(name, function)`."""
-    rewritten = {
-        variable: function.with_body(rewrite(_symbol(variable, function), function), function.span)
-        if isinstance(function, tirx.PrimFunc)
-        else function
-        for variable, function in module.functions.items()
-    }
-    return tvm.IRModule(rewritten, attrs=module.attrs)
+def backend_config(node: IRModule | Stmt) -> str | None:
+    """None: this package takes its compiler's settings from the environment."""
+    return None
 
 
-def filter_functions(module: IRModule, keep: Callable[[str], bool]) -> IRModule:
-    """A module of the PrimFuncs with whose names `keep` is true."""
-    kept = {
-        variable: function
-        for variable, function in module.functions.items()
-        if isinstance(function, tirx.PrimFunc) and keep(_symbol(variable, function))
-    }
-    return tvm.IRModule(kept, attrs=module.attrs)
+def compiled(cubin: bytes) -> Any:
+    """What the compile callback returns."""
+    return bytearray(cubin)
 
 
-def lower(module: IRModule, arch: str) -> Any:
-    """Compile a module for `arch` with TVM's TIRx pipeline, or raise a `CompileError`."""
-    try:
-        target = tvm.target.Target({"kind": "cuda", "arch": arch})
-        with target:
-            return tvm.compile(module, target=target, tir_pipeline="tirx")
-    except Error:
-        raise
-    except Exception as error:  # TVM raises built-in types of every kind
-        message = str(error).strip()
-    raise CompileError(f"TVM could not lower the kernel: {message[:2000]}")
-
-
-def has_cuda_runtime() -> bool:
-    """Whether TVM can load modules on a GPU; only then does it call the compile callback."""
-    return tvm_ffi.get_global_func("ffi.Module.create.cuda", allow_missing=True) is not None
-
-
-@functools.cache
-def load_cuda_runtime() -> None:
-    """Load TVM's CUDA runtime, which `import tvm` skips if libcudart is only in a pip wheel."""
-    if has_cuda_runtime():
-        return
-    import ctypes
-
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    try:
-        load_nvidia_dynamic_lib("cudart")
-        ctypes.CDLL(str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"))
-    except (OSError, RuntimeError) as error:
-        raise DeviceError(f"TVM's CUDA runtime does not load: {error}") from None
-
-
-def register_erasable_op(name: str) -> None:
-    """Define `tirx.<name>`, a statement that compiles to nothing unless a pass lowers it."""
+def register_op(name: str) -> None:
+    """Define `tirx.<name>` as an intrinsic of device code that has effects."""
     op = f"tirx.{name}"
     tvm.ir.register_op_attr(op, "TCallEffectKind", tirx.CallEffectKind.Opaque.value)
     tvm.ir.register_op_attr(op, "TScriptPrinterName", name, level=20)
     tvm.ir.register_op_attr(op, "TIRxOpCategory", "device_intrin")
-    nothing = "__forceinline__ __device__ void tirx_prof_nothing() {}\n"
-    register_codegen(name)(lambda *_: device_call("tirx_prof_nothing", source=nothing))
 
 
-def device_call(name: str, *arguments: Any, source: str, returns: str = "void") -> Expr:
-    """A call of a CUDA function. TVM emits `source` once for each distinct `name`."""
+def cuda_call(name: str, arguments: Sequence[Any], source: str, returns: str) -> Expr:
+    """A call of a CUDA function, whose source is its last operand."""
     return cuda_func_call(name, *arguments, source_code=source, return_type=returns)
 
 
-def host_words(name: str, count: int) -> tuple[Expr, Stmt, list[Expr]]:
-    """An int64 array on the host's stack: its address, its declaration, and a load of each word.
-
-    AllocBuffer would use the GPU, and TVM fails on a buffer's load in the host code of a function
-    without parameters.
-    """
-    allocation = tirx.tvm_stack_alloca("shape", count)
-    address = tirx.Var(name, allocation.ty)
-    loads = [
-        tirx.call_intrin("int64", "tirx.tvm_struct_get", address, index, _INT64_ARRAY_ELEMENT)
-        for index in range(count)
-    ]
-    return address, tirx.Bind(address, allocation), loads
+def alloc_local(dtype: str) -> Buffer:
+    """Emit the allocation of one word in each thread of the kernel that is being built."""
+    return script.alloc_buffer([1], dtype, scope="local", align=8)
 
 
-def in_kernel() -> bool:
-    """Whether TVMScript is building a function right now."""
-    return bool(IRBuilder.is_in_scope())
+def store(buffer: Buffer, value: Expr) -> None:
+    """Emit a store to a word from `alloc_local`."""
+    script.buffer_store(buffer, value, [0])
 
 
-def kernel_error(kind: type[Error], message: str) -> Error:
-    """An error to raise from a kernel's body, with the line that is being parsed.
-
-    TVMScript would replace any other type with its own, whose text TVM's excepthook hides.
-    """
-    if not in_kernel():
-        return kind(message)
-    here = IRBuilder.current()._set_current_source_span(tirx.Var("here", "int32") + 1)
-    return _diagnostic(kind)(f"{place(here)}: {message}")
+@contextlib.contextmanager
+def emit_if(condition: Expr) -> Iterator[None]:
+    """Put what the block emits under a condition."""
+    with script.If(condition), script.Then():
+        yield
 
 
-def _diagnostic(kind: type[Error]) -> type[Error]:
+def located_here(value: Expr) -> Expr:
+    """An expression with the source location that the builder is at."""
+    return IRBuilder.current()._set_current_source_span(value)
+
+
+def parser_error(kind: type[Error]) -> type[Error]:
+    """A subclass that passes the parser, which replaces any other type and hides its text."""
     return type(kind.__name__, (kind, tvm.error.DiagnosticError), {"__module__": kind.__module__})
 
 
-def buffer_behind(pointer: Expr) -> Buffer | None:
-    """The buffer of which `pointer` is the `.data`."""
-    return pointer.args[0] if _call_name(pointer) == "tirx.buffer_data" else None
-
-
-def op_name(statement: Stmt) -> str:
-    """The name of the op that a statement calls, or ""."""
-    return _call_name(statement.value) if isinstance(statement, tirx.Evaluate) else ""
-
-
-def place(statement: Stmt | Expr) -> str:
-    """The file and line of the Python source behind a statement, innermost helper first."""
-    span = statement.span
-    if span is None:
-        return "an unknown line"
-    if isinstance(span, tvm.ir.SequentialSpan):
-        span = span.spans[-1]
-    return f"{span.source_name.name}:{span.line}"
-
-
-def frames(statement: Stmt) -> tuple[Frame, ...]:
-    """A statement's Python source, from the kernel into its helpers; TVM's own are left out."""
-    span = statement.span
+def source_ranges(node: Any) -> list[tuple[str, int, int]]:
+    """The file, first and last line behind a node, from the kernel into its helpers."""
+    span = node.span
     spans = span.spans if isinstance(span, tvm.ir.SequentialSpan) else [span] if span else []
-    places = [(str(s.source_name.name), int(s.line), int(s.end_line)) for s in spans]
-    own = [place for place in places if not place[0].startswith(_TVM_FOLDER)]
-    return tuple(frame_at(*place) for place in own or places)
+    return [(str(it.source_name.name), int(it.line), int(it.end_line)) for it in spans]
 
 
-def constant(value: Expr) -> int | None:
-    """The value of an integer expression that is known while compiling."""
-    if isinstance(value, int):
-        return value
-    simplified = tvm.sym.Analyzer().simplify(value)
-    return int(simplified.value) if isinstance(simplified, tirx.IntImm) else None
+def as_block(body: Stmt) -> Stmt:
+    """The body of a branch, loop or scope, which is a sequence only if it has several steps."""
+    return body
 
 
-def blocks_of(statement: Stmt) -> list[Stmt]:
-    """The statements directly inside a statement."""
-    if isinstance(statement, tirx.SeqStmt):
-        return list(statement.seq)
-    if isinstance(statement, tirx.IfThenElse):
-        return [s for s in (statement.then_case, statement.else_case) if s is not None]
-    if isinstance(statement, tirx.For | tirx.While | tirx.AttrStmt):
-        return [statement.body]
-    return []
-
-
-def with_blocks(statement: Stmt, blocks: list[Stmt]) -> Stmt:
-    """A statement with other statements inside it; the inverse of `blocks_of`."""
+def with_body(statement: Stmt, body: Stmt) -> Stmt:
+    """A `for` or a scope with another body."""
     s = statement
-    if all(new.same_as(old) for new, old in zip(blocks, blocks_of(s), strict=True)):
-        return s
-    if isinstance(s, tirx.SeqStmt):
-        return sequence(*blocks)
-    if isinstance(s, tirx.IfThenElse):
-        return tirx.IfThenElse(s.condition, blocks[0], (blocks[1:] or [None])[0], s.span)
-    if isinstance(s, tirx.While):
-        return tirx.While(s.condition, blocks[0], s.span)
-    if isinstance(s, tirx.AttrStmt):
-        return tirx.AttrStmt(s.node, s.attr_key, s.value, blocks[0], s.span)
-    return tirx.For(
-        s.loop_var,
-        s.min,
-        s.extent,
-        s.kind,
-        blocks[0],
-        s.thread_binding,
-        s.annotations,
-        s.step,
-        s.span,
+    if isinstance(s, AttrStmt):
+        return AttrStmt(s.node, s.attr_key, s.value, body, s.span)
+    loop = (s.loop_var, s.min, s.extent, s.kind)
+    return For(*loop, body, s.thread_binding, s.annotations, s.step, s.span)
+
+
+def tile_operands(statement: Stmt) -> tuple[str, list[Buffer | None]]:
+    """What a tile primitive does, and the buffer behind each operand, with the result first."""
+    buffers = [getattr(argument, "source", None) for argument in statement.args]
+    return str(statement.op.name).removeprefix("tirx."), buffers
+
+
+def thread_axis(statement: Stmt) -> tuple[str, Expr, Expr] | None:
+    """The name, the variable and the extent of the thread axis that a statement opens."""
+    if nodes.is_attribute(statement, "thread_extent"):
+        node = statement.node
+        if isinstance(node, Var):
+            return str(node.name), node, statement.value
+        return str(node.thread_tag), node.var, statement.value
+    if isinstance(statement, For) and statement.thread_binding is not None:
+        return str(statement.thread_binding.thread_tag), statement.loop_var, statement.extent
+    return None
+
+
+def starts_kernel(statement: Stmt) -> bool:
+    """Whether a scope's body is device code. A `T.device_entry()` must declare ids for that."""
+    if nodes.is_attribute(statement, nodes.DEVICE_ENTRY):
+        return any(map(is_thread_id, nodes.walk(statement)))
+    if nodes.is_attribute(statement, "target"):
+        return str(statement.node.kind.name) == "cuda"
+    return nodes.is_attribute(statement, "device_scope")
+
+
+def is_thread_id(statement: Stmt) -> bool:
+    """Whether a statement only declares ids, as `T.thread_id` does, and is no code."""
+    return isinstance(statement, tirx.stmt.ScopeIdDefStmt)
+
+
+def launch_declaration(entry: Stmt, axes: str) -> Stmt | None:
+    """The statement that declares the extents of "blockIdx" or "threadIdx"."""
+    return next((s for s, it in _definitions(entry) if int(it.scope) in _SCOPES[axes]), None)
+
+
+def declared_extents(entry: Stmt) -> dict[str, Expr]:
+    """The extent of each axis of the launch that a kernel's ids declare, such as "threadIdx.x"."""
+    declared: dict[int, list[Expr]] = {}
+    for _, definition in _definitions(entry):
+        if definition.extents is not None:
+            declared.setdefault(int(definition.scope), list(definition.extents))
+
+    def count(scope: int, default: Expr) -> Expr:
+        return product(declared[scope]) if scope in declared else default
+
+    blocks, cluster, threads = (
+        declared.get(scope, []) for scope in (_BLOCK_IN_GRID, _BLOCK_IN_CLUSTER, _THREAD_IN_BLOCK)
     )
+    if clusters := declared.get(_CLUSTER_IN_GRID):
+        if blocks and not cluster:
+            cluster = [product(blocks) // product(clusters)]
+        blocks = blocks or [*map(product, itertools.zip_longest(clusters, cluster, fillvalue=1))]
+    blocks, cluster = blocks or cluster, cluster or declared.get(_BLOCK_IN_PAIR, [])
+    warp = count(_THREAD_IN_WARP, WARP_THREADS)
+    if not threads and _WARP_IN_BLOCK in declared:
+        threads = [count(_WARP_IN_BLOCK, 1) * warp]
+    elif not threads and _WARPGROUP_IN_BLOCK in declared:
+        warps = count(_WARP_IN_WARPGROUP, WARPGROUP_THREADS // WARP_THREADS)
+        threads = [count(_WARPGROUP_IN_BLOCK, 1) * count(_THREAD_IN_WARPGROUP, warps * warp)]
+    axes = {"blockIdx": blocks, "clusterCtaIdx": cluster, "threadIdx": threads}
+    return {
+        f"{prefix}.{letter}": extent
+        for prefix, extents in axes.items()
+        for letter, extent in zip("xyz", extents, strict=False)
+    }
 
 
-def nodes_in(expression: Expr, kind: type) -> list[Expr]:
-    """The subexpressions of one node type, inner ones first."""
-    found: list[Expr] = []
-    tvm_ffi.structural_walk(expression, (kind, found.append))
+def declared_ids(entry: Stmt, threads: Any, block: Sequence[int]) -> dict[Expr, Any]:
+    """The value of each id that tells threads apart, for an array of linear indices."""
+    found = {}
+    for _, definition in _definitions(entry):
+        if int(definition.scope) in _UNITS:
+            unit, parent = _UNITS[int(definition.scope)]
+            index = (threads % parent if parent else threads) // unit
+            *leading, last = definition.def_ids
+            for variable, extent in zip(leading, definition.extents or (), strict=False):
+                index, found[variable] = divmod(index, nodes.constant(extent))
+            if int(definition.scope) == _THREAD_IN_BLOCK and definition.extents is not None:
+                # A further axis may be bound by a loop.
+                index = index % nodes.constant(definition.extents[-1])
+            found[last] = index
     return found
 
 
-def as_integer(value: Expr, dtype: str) -> Expr:
-    """A Python integer or an expression, as an expression of this integer type."""
-    if not isinstance(value, tvm.ir.Expr):
-        return tirx.const(int(value), dtype)
-    return value if dtype_of(value) == dtype else value.astype(dtype)
+def declared_shared_bytes(entry: Stmt) -> Expr | None:
+    """The dynamic shared memory that a kernel asks for, if it names a size."""
+    sizes = [it.value for it in nodes.walk(entry) if nodes.is_attribute(it, DYNAMIC_SHARED_BYTES)]
+    return sizes[-1] if sizes else None
 
 
-def dtype_of(value: Expr) -> str:
-    """The name of a scalar expression's type."""
-    return str(value.ty.dtype)
+def with_shared_bytes(entry: Stmt, size_bytes: int) -> Stmt:
+    """A kernel that is launched with this much dynamic shared memory."""
+    key = DYNAMIC_SHARED_BYTES
+    entry = nodes.transform(entry, lambda s: s.body if nodes.is_attribute(s, key) else s)
+    declaration = AttrStmt(0, key, const(size_bytes, "int64"), Evaluate(0))
+    return nodes.inside_scopes(entry, lambda s: nodes.sequence(declaration, s))
 
 
-def is_integer(value: Expr) -> bool:
-    """Whether an expression is one integer or boolean."""
-    return bool(re.fullmatch(r"bool|u?int\d+", str(getattr(value.ty, "dtype", ""))))
-
-
-def _call_name(value: Expr) -> str:
-    return str(getattr(getattr(value, "op", None), "name", ""))
-
-
-def _symbol(variable: Any, function: PrimFunc) -> str:
-    return str(function.attrs.get("global_symbol") or variable.name_hint)
-
-
-def sequence(*statements: Stmt) -> Stmt:
-    """The statements as one flat sequence, without those that do nothing."""
-    flat = [
-        inner
-        for outer in statements
-        for inner in (outer.seq if isinstance(outer, tirx.SeqStmt) else [outer])
-        if not (isinstance(inner, tirx.Evaluate) and isinstance(inner.value, tirx.IntImm))
-    ]
-    if not flat:
-        return tirx.Evaluate(0)
-    return flat[0] if len(flat) == 1 else tirx.SeqStmt(flat)
-
-
-def walk(statement: Stmt) -> Iterator[Stmt]:
-    """A statement and all statements within it, in the order of the source."""
-    yield statement
-    for block in blocks_of(statement):
-        yield from walk(block)
-
-
-def transform(statement: Stmt, rewrite: Callable[[Stmt], Stmt]) -> Stmt:
-    """Apply `rewrite` to every statement, inner ones first."""
-    return rewrite(with_blocks(statement, [transform(b, rewrite) for b in blocks_of(statement)]))
-
-
-def is_attribute(statement: Stmt, key: str) -> bool:
-    """Whether a statement is an AttrStmt with this key."""
-    return isinstance(statement, tirx.AttrStmt) and statement.attr_key == key
-
-
-def is_loop(statement: Stmt) -> bool:
-    """Whether a thread can run its body more than once."""
-    return isinstance(statement, tirx.For | tirx.While) and not is_scope(statement)
-
-
-def is_scope(statement: Stmt) -> bool:
-    """Whether each thread runs its body exactly once: an attribute, or a loop bound to threads."""
-    is_bound = isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.THREAD_BINDING
-    return is_bound or isinstance(statement, tirx.AttrStmt)
-
-
-def inside_scopes(statement: Stmt, rewrite: Callable[[Stmt], Stmt]) -> Stmt:
-    """Rewrite what lies below the scopes at the top, such as launch bounds and thread axes."""
-    if is_scope(statement):
-        return with_blocks(statement, [inside_scopes(statement.body, rewrite)])
-    return rewrite(statement)
-
-
-def calls_in(statement: Stmt) -> list[Expr]:
-    """The calls of ops in a statement's own value or condition."""
-    if isinstance(statement, tirx.Evaluate) and op_name(statement).startswith("tirx.ptx."):
-        return [statement.value]  # some have hundreds of operands
-    is_simple = isinstance(statement, tirx.Evaluate | tirx.Bind | tirx.BufferStore)
-    own = statement.value if is_simple else getattr(statement, "condition", None)
-    return [] if own is None else [call for call in nodes_in(own, Call) if _call_name(call)]
-
-
-def product(extents: Any) -> Expr:
-    """The product of extents, in 64 bits."""
-    return math.prod((as_integer(e, "int64") for e in extents), start=tirx.const(1, "int64"))
-
-
-def stock_compile_callback() -> Any:
-    """The `tvm_callback_cuda_compile` that TVM registers when it is imported."""
-    return nvcc.tvm_callback_cuda_compile
-
-
-def named_module(kernel: PrimFunc | IRModule) -> IRModule:
-    """The module that `tvm.compile` makes of its argument."""
-    return tvm.IRModule.from_expr(kernel) if isinstance(kernel, tirx.PrimFunc) else kernel
-
-
-def current_target() -> Any:
-    """The target of the innermost `with target:`, or None."""
-    return tvm.target.Target.current(allow_none=True)
+def _definitions(entry: Stmt) -> Iterator[tuple[Stmt, Any]]:
+    return ((it, getattr(it, "def")) for it in nodes.walk(entry) if is_thread_id(it))

@@ -3,18 +3,16 @@
 import contextlib
 import functools
 import gc
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import tvm
 import tvm_ffi
-from tvm import tirx
 
-from tirx_prof.codegen.ir import apache
-from tirx_prof.codegen.ir.apache import IRModule
+from tirx_prof.codegen.ir import modules
+from tirx_prof.codegen.ir.adapter import adapter
+from tirx_prof.codegen.ir.nodes import IRModule
 
 _PACK_IMPORTS = "runtime.ModulePackImportsToTensor"
 
@@ -25,20 +23,26 @@ class Lowering:
 
     With the TIRx pipeline, `module` is the author's. Other pipelines start from blocks and loops
     that are no kernel yet, so for them it is the module of kernels that the code generator got.
+    If TVM makes several CUDA modules of it, `kernels` are those of the one that is meant.
     """
 
     module: IRModule
     arch: str
     generate: Callable[[IRModule], object]
+    kernels: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Built:
-    """One CUDA module that TVM made. `image` holds its machine code, unless that is compressed."""
+    """One CUDA module that TVM made. `image` holds its machine code, unless that is compressed.
+
+    `backend_config` has its compiler's settings as JSON, unless the environment decides those.
+    """
 
     cuda: str
     image: bytes
     lowering: Lowering | None
+    backend_config: str | None = None
 
 
 class _Thread(threading.local):
@@ -49,12 +53,9 @@ class _Thread(threading.local):
 def observing_builds(
     around: Callable[[], contextlib.AbstractContextManager[object]], see: Callable[[Built], None]
 ) -> Iterator[None]:
-    """Within the block, each `tvm.tirx.build` runs in `around()`, and shows `see` its CUDA modules.
-
-    `tvm.compile`, `tvm.build` and Relax all go through that function.
-    """
-    steps, thread = sys.modules["tvm.tirx.build"], _Thread()
-    own_build, own_generate = tirx.build, steps.codegen_build
+    """In the block, each of TVM's builds runs in `around()`, and shows `see` its CUDA modules."""
+    steps, thread = adapter.steps, _Thread()
+    own_build, own_generate = getattr(adapter.tirx, adapter.BUILD), getattr(steps, adapter.GENERATE)
 
     def generate(module: IRModule, target: Any) -> Any:
         built = own_generate(module, target)
@@ -71,38 +72,59 @@ def observing_builds(
         finally:
             thread.generated = None
         for kernels, device, cuda in generated:
-            if pipeline == "tirx":
-                lowering = tirx_lowering(apache.named_module(mod), device)
+            if adapter.starts_from_kernels(pipeline):
+                lowering = tirx_lowering(modules.named_module(mod), device, pipeline)
             else:
                 lowering = _device_lowering(kernels, device, own_generate)
-            see(Built(cuda, _image(built), lowering))
+            if len(generated) > 1:
+                lowering = replace(lowering, kernels=tuple(modules.functions(kernels)))
+            image = _image(getattr(built, "mod", built))
+            see(Built(cuda, image, lowering, adapter.backend_config(kernels)))
         return built
 
-    tirx.build, steps.codegen_build = build, generate  # type: ignore[attr-defined]
+    def install(build: Callable[..., Any], generate: Callable[..., Any]) -> None:
+        setattr(adapter.tirx, adapter.BUILD, build)
+        setattr(steps, adapter.GENERATE, generate)
+
+    install(build, generate)
     try:
         yield
     finally:
-        tirx.build, steps.codegen_build = own_build, own_generate  # type: ignore[attr-defined]
+        install(own_build, own_generate)
 
 
-def tirx_lowering(module: IRModule, target: Any) -> Lowering:
+def tirx_lowering(module: IRModule, target: Any, pipeline: Any = "tirx") -> Lowering:
     """The TIRx pipeline for a target, or an architecture's name, in the present pass context."""
     if isinstance(target, str):
-        target = tvm.target.Target({"kind": "cuda", "arch": target})
-    context, build = tvm.transform.PassContext.current(), sys.modules["tvm.tirx.build"].build
+        target = modules.cuda_target(target)
+    context = adapter.tvm.transform.PassContext.current()
 
     def generate(changed: IRModule) -> object:
         with context, target:
-            return build(changed, target, "tirx")
+            return getattr(adapter.steps, adapter.BUILD)(changed, target, pipeline)
 
     return Lowering(module, str(target.attrs.get("arch", "")), generate)
+
+
+def backend_config(kernels: IRModule) -> str | None:
+    """The compiler's settings as JSON, in a module that TVM's code generator gets.
+
+    It is "" for the package's defaults, and None if the package takes them from the environment.
+    """
+    config: str | None = adapter.backend_config(kernels)
+    return config
+
+
+def compiled(cubin: bytes) -> Any:
+    """A cubin, in the form that TVM expects of its compile callback."""
+    return adapter.compiled(cubin)
 
 
 def live_builds() -> list[Built]:
     """The CUDA modules of this process that Python still refers to, without their IR."""
     return [
-        Built(cuda, _image(host), None)
-        for host in _live(tvm.runtime.Module)
+        Built(cuda, _image(host), None, backend_config(adapter.tvm.IRModule()))
+        for host in _live(tvm_ffi.Module)
         for it in host.imports
         if it.kind == "cuda" and (cuda := str(it.inspect_source("cuda")))
     ]
@@ -110,7 +132,7 @@ def live_builds() -> list[Built]:
 
 def live_modules() -> list[IRModule]:
     """The functions and modules of this process that Python still refers to, each as a module."""
-    return [*map(apache.named_module, _live(tirx.PrimFunc)), *_live(tvm.IRModule)]
+    return [*map(modules.named_module, _live(adapter.Function)), *_live(adapter.tvm.IRModule)]
 
 
 def _live(kind: type) -> list[Any]:
@@ -119,11 +141,11 @@ def _live(kind: type) -> list[Any]:
 
 
 def _device_lowering(kernels: IRModule, target: Any, code_generator: Any) -> Lowering:
-    context = tvm.transform.PassContext.current()
+    context = adapter.tvm.transform.PassContext.current()
 
     def generate(changed: IRModule) -> object:
         with context, target:
-            return code_generator(tirx.transform.LowerIntrin()(changed), target)
+            return code_generator(adapter.tirx.transform.LowerIntrin()(changed), target)
 
     return Lowering(kernels, str(target.attrs.get("arch", "")), generate)
 

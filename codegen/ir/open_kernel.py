@@ -1,17 +1,14 @@
-"""What is known of a kernel while TVMScript is still parsing its body."""
+"""What is known of a kernel while TVMScript is still parsing its body; apache-tvm only."""
 
 import contextlib
 import math
 from dataclasses import dataclass
 
-import tvm
-from tvm import tirx
-from tvm.script.ir_builder import IRBuilder
-
 from tirx_prof.codegen.arch import WARPGROUP_THREADS
-from tirx_prof.codegen.ir import apache
-from tirx_prof.codegen.ir.apache import Expr, Stmt
+from tirx_prof.codegen.ir import nodes
+from tirx_prof.codegen.ir.adapter import adapter
 from tirx_prof.codegen.ir.entries import device_entries
+from tirx_prof.codegen.ir.nodes import Expr, Stmt
 
 _MIN_BLOCKS, _MAX_REGISTERS = "tirx.launch_bounds_min_blocks_per_sm", "tirx.max_registers"
 
@@ -32,16 +29,16 @@ class OpenKernel:
 
     def ways_through(self, statement: Stmt) -> list[Stmt]:
         """The branches of an earlier `if` that a thread here may have taken; else nothing."""
-        if not isinstance(statement, tirx.IfThenElse):
+        if not isinstance(statement, adapter.IfThenElse):
             return []
-        ways = {True: statement.then_case, False: statement.else_case or apache.sequence()}
-        if not apache.nodes_in(statement.condition, apache.TensorLoad):  # those may change
-            analyzer = tvm.sym.Analyzer()
+        ways = {True: statement.then_case, False: statement.else_case or nodes.sequence()}
+        if not nodes.nodes_in(statement.condition, adapter.TensorLoad):  # those may change
+            analyzer = adapter.tvm.sym.Analyzer()
             with contextlib.ExitStack() as known:
                 for condition in self.conditions:
                     known.enter_context(analyzer.constraint_scope(condition))
                 outcome = analyzer.simplify(statement.condition)
-            if isinstance(outcome, tirx.IntImm):
+            if isinstance(outcome, adapter.IntImm):
                 return [ways[bool(outcome.value)]]
         return list(ways.values())
 
@@ -52,22 +49,22 @@ def describe_open_kernel() -> OpenKernel:
     earlier: list[Stmt] = []
     conditions: list[Expr] = []
     axes: list[int | None] = []
-    for frame in IRBuilder.current().frames:
+    for frame in adapter.IRBuilder.current().frames:
         kind = type(frame).__name__
-        if kind == "AttrFrame" and frame.attr_key == apache.DEVICE_ENTRY:
+        if kind == "AttrFrame" and frame.attr_key == nodes.DEVICE_ENTRY:
             earlier.clear()
         elif kind == "AttrFrame" and frame.attr_key in (_MIN_BLOCKS, _MAX_REGISTERS):
-            attributes[str(frame.attr_key)] = apache.constant(frame.value)
+            attributes[str(frame.attr_key)] = nodes.constant(frame.value)
         elif kind == "LaunchThreadFrame" and "threadIdx" in str(frame.iter_var.thread_tag):
-            axes.append(apache.constant(frame.extent))
+            axes.append(nodes.constant(frame.extent))
         elif kind == "IfFrame":
             conditions.append(
-                frame.condition if frame.then_stmts is None else tirx.Not(frame.condition)
+                frame.condition if frame.then_stmts is None else adapter.tirx.Not(frame.condition)
             )
         earlier.extend(getattr(frame, "stmts", ()))
-    body = tirx.AttrStmt(0, apache.DEVICE_ENTRY, True, apache.sequence(*earlier))
-    entries = device_entries("open", tirx.PrimFunc([], body))
-    sizes = axes + [apache.constant(it.threads) for it in entries]
+    body = adapter.AttrStmt(0, nodes.DEVICE_ENTRY, True, nodes.sequence(*earlier))
+    entries = device_entries("open", adapter.Function([], body))
+    sizes = axes + [nodes.constant(it.threads) for it in entries]
     # Less than a warpgroup means that the block is declared in a way that is not seen here.
     threads = math.prod(size or 0 for size in sizes)
     return OpenKernel(

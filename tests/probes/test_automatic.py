@@ -66,9 +66,13 @@ def test_blackwell(mode):
     profiled = auto(foreign.blackwell(), mode, "sm_100a", hang_timeout=1)
     assert [(role, lane.thread) for role, lane in lanes_of(profiled)] == [
         ("epilogue", 0),
-        ("consumer", 160),
-        ("producer", 224),
+        ("MMA issuer", 160),
+        ("loader", 224),
     ]
+    committed = {it.frames[0].text.partition("(")[0] for it in profiled.places if it.drains}
+    commits = {"loads.empty.arrive", "results.full.arrive"} if mode == "trace" else set()
+    assert committed >= {"loads.full.wait", *commits}
+    assert "loads.full.arrive" not in committed
     assert "tcgen05" in {place.kind for place in profiled.places}
     assert "tcgen05.mma" in profiled.artifact.ptx
 

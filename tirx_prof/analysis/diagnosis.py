@@ -18,6 +18,7 @@ from tirx_prof.analysis.rules import (
     host,
     overlap,
     schedule,
+    tcgen05,
     waiting,
 )
 from tirx_prof.analysis.verdict import Verdict, bound_by_launch, shortest_ns
@@ -251,6 +252,7 @@ def _suspects(evidence: Evidence, choice: _Choice | None = None) -> list[Finding
         found += [it for it in of_blocks if it.kind != "tail" or not has_too_few_blocks]
         if not view.has_losses:
             found += [*waiting.find(view, choice.wakeups), *overlap.find(view)]
+            found += tcgen05.find(view, choice.wakeups)
     return found
 
 
@@ -276,11 +278,15 @@ def _dependencies(
     waited_ns = np.zeros((len(names), len(names)))
     np.add.at(waited_ns, (role[wakeups.lane], role[wakeups.source_lane]), wakeups.blocked_ns)
     is_fed = not any(it.kind == "starved" and it.share >= 0.1 for it in findings)
+    # Around busy tensor cores, every role waits.
+    has_issuer = bool(view.does(Work.ISSUES).any())
+    tensor_cores_run = has_issuer and tcgen05.are_busy(view)
     for waiter, other in zip(*np.nonzero(waited_ns), strict=True):
         own = role == waiter
         if (share := float(waited_ns[waiter, other] / view.lane_time_ns(own))) >= LEAST_SHARE:
             feeds = bool((view.does(Work.LOADS) & ~view.workers)[own].all())
-            yield Dependency(str(names[waiter]), str(names[other]), share, feeds and is_fed)
+            is_healthy = tensor_cores_run if has_issuer else feeds and is_fed
+            yield Dependency(str(names[waiter]), str(names[other]), share, is_healthy)
 
 
 def _notes(view: LaunchView, choice: _Choice) -> Iterator[str]:
@@ -304,5 +310,7 @@ def _notes(view: LaunchView, choice: _Choice) -> Iterator[str]:
         yield "records were lost, so waits are not judged"
     elif not any(place.automatic for place in view.trace.places):
         yield "with auto=True, every wait is judged"
+    elif view.does(Work.ISSUES).any():
+        yield tcgen05.note(view)
     elif not view.is_timeline:
         yield 'a prologue counts as waiting for data, and epilogues are not judged: mode="trace"'

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +16,17 @@ from tirx_prof.support.frames import Frame
 
 DATA_WAITS = (SiteKind.MBARRIER, SiteKind.POLL, SiteKind.COPY)
 BARRIER_WAITS = (SiteKind.BARRIER, SiteKind.CLUSTER, SiteKind.GRID)
+
+
+@dataclass(frozen=True)
+class Commits:
+    """Each `tcgen05.commit`, lane after lane in order of time; `barrier` is its value."""
+
+    lane: Array
+    region: Array
+    time_ns: Array
+    barrier: Array
+    in_pair: Array
 
 
 class LaunchView:
@@ -44,6 +56,7 @@ class LaunchView:
         self.sm_end_ns = most(self.sm_of, self.block_end_ns)
         self.is_whole = len(self.blocks) == self.launch.blocks
         self.has_losses = bool(all_lanes.lost[lanes].any())
+        self._events, self.origin_ns = events, origin_ns
         self.is_timeline = trace.mode == "trace"
         self._read_rows(events, origin_ns)
 
@@ -87,6 +100,16 @@ class LaunchView:
         wanted = [bool(it and it.kind in kinds and (it.drains or not drains)) for it in self.places]
         return np.array(wanted, bool)[self.region]
 
+    def commits(self) -> Commits:
+        """The instants at which its lanes committed tcgen05 MMAs; none in summary mode."""
+        events, kinds = self._events, [it.kind if it and it.drains else None for it in self.places]
+        is_commit = np.array([kind in places.ARRIVALS for kind in kinds], bool)
+        in_pair = np.array([kind is SiteKind.PAIR_ARRIVAL for kind in kinds], bool)
+        rows = np.flatnonzero(is_commit[events.region] & np.isin(events.lane, self.lanes))
+        region, lane = events.region[rows], np.searchsorted(self.lanes, events.lane[rows])
+        time_ns = events.start_ns[rows] - self.origin_ns
+        return Commits(lane, region, time_ns, events.value[rows], in_pair[region])
+
     def does(self, work: Work) -> Array:
         """A mask of the lanes whose warp does this work."""
         groups = [work in group.work for group in self.launch.groups]
@@ -94,9 +117,13 @@ class LaunchView:
 
     @functools.cached_property
     def workers(self) -> Array:
-        """A mask of the lanes that set the kernel's time: not the producers, which should wait."""
+        """A mask of the lanes that set the kernel's time: not the producers, which should wait.
+
+        With tcgen05 they are the MMA issuers, which stand for the tensor cores.
+        """
         feeds = self.does(Work.LOADS) & ~self.does(Work.STORES)
-        return next(it for it in (self.does(Work.MMA), ~feeds, feeds) if it.any())
+        choices = (self.does(Work.ISSUES), self.does(Work.MMA), ~feeds, feeds)
+        return next(it for it in choices if it.any())
 
     def per_lane(self, rows: Array, values: Array) -> Array:
         """For each lane, the sum of `values` over its rows in the mask `rows`."""

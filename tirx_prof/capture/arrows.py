@@ -7,7 +7,7 @@ import numpy as np
 from tirx_prof.capture.layouts import BEGIN, KIND_BITS, KIND_MASK
 from tirx_prof.capture.model import Array, Trace
 from tirx_prof.capture.pairing import UNMATCHED, Pairing
-from tirx_prof.capture.places import SiteKind
+from tirx_prof.capture.places import AT_OWN, AT_PEER, SiteKind
 from tirx_prof.capture.table import Table
 
 # A wait that finds its barrier open takes less than this, probes included.
@@ -15,6 +15,7 @@ PASSING_CYCLES = 150
 _FAMILIES: dict[SiteKind | None, int] = {
     SiteKind.MBARRIER: 1,
     SiteKind.MBARRIER_ARRIVAL: 1,
+    SiteKind.PAIR_ARRIVAL: 1,
     SiteKind.BARRIER: 2,
     SiteKind.BARRIER_ARRIVAL: 2,
 }
@@ -24,7 +25,8 @@ _FAMILIES: dict[SiteKind | None, int] = {
 class Arrows(Table):
     """One row for each wait that blocked: the indices of the record that ended it, and of its end.
 
-    The `source` is an arrival, or at a named barrier the begin of the last lane's wait.
+    The `source` is an arrival, or at a named barrier the begin of the last lane's wait. An arrival
+    may be in the other block of a pair.
     """
 
     source: Array
@@ -38,12 +40,18 @@ def match_arrivals(trace: Trace, pairing: Pairing) -> Arrows:
     families = np.array([_FAMILIES.get(kinds.get(name), 0) for name in trace.regions])
     if not families.any():
         return Arrows.of(0)
-    family = families[records.tag[trace.values.record] >> KIND_BITS]
-    named = (family > 0) & (pairing.partner[trace.values.record] != UNMATCHED)
-    first, number, family = trace.values.record[named], trace.values.value[named], family[named]
+    region = records.tag[trace.values.record] >> KIND_BITS
+    named = (families[region] > 0) & (pairing.partner[trace.values.record] != UNMATCHED)
+    first, number, region = trace.values.record[named], trace.values.value[named], region[named]
     lane = trace.lanes_of(first)
-    is_wait = records.tag[first] & KIND_MASK == BEGIN
-    keys = np.stack([number, family, lanes.block[lane], lanes.launch[lane]])
+    block, complete_until_ns = lanes.block[lane], _complete_until_ns(trace, lanes.block)
+    in_pair = np.array([kinds.get(name) is SiteKind.PAIR_ARRIVAL for name in trace.regions])
+    if in_pair.any():
+        rows, number, block = barriers_reached(number, block, in_pair[region])
+        first, region, lane = first[rows], region[rows], lane[rows]
+        complete_until_ns = _complete_until_ns(trace, lanes.block // 2)
+    family, is_wait = families[region], records.tag[first] & KIND_MASK == BEGIN
+    keys = np.stack([number, family, block, lanes.launch[lane]])
 
     waits, arrivals = np.flatnonzero(is_wait), np.flatnonzero(~is_wait | (family == 2))
     if not len(waits) or not len(arrivals):
@@ -68,14 +76,26 @@ def match_arrivals(trace: Trace, pairing: Pairing) -> Arrows:
         & (records.cycles[ends] - records.cycles[first[waits]] > PASSING_CYCLES)
         & ((family[waits] == 1) | (lane[source] != lane[waits]))
         # The true arrival may be among the records that a lane lost.
-        & (records.time_ns[ends] <= _complete_until_ns(trace)[lane[waits]])
+        & (records.time_ns[ends] <= complete_until_ns[lane[waits]])
     )
     return Arrows.of(int(matched.sum()), source=first[source[matched]], target=ends[matched])
 
 
-def _complete_until_ns(trace: Trace) -> Array:
+def barriers_reached(value: Array, block: Array, in_pair: Array) -> tuple[Array, Array, Array]:
+    """For each barrier that some waits and arrivals name: their index, its number and its block.
+
+    `in_pair` flags the arrivals of the kind PAIR_ARRIVAL, which name none, one or two.
+    """
+    own = np.flatnonzero(~in_pair | (value & AT_OWN != 0))
+    peer = np.flatnonzero(in_pair & (value & AT_PEER != 0))
+    rows = np.concatenate([own, peer])
+    return rows, value[rows] % AT_OWN, np.concatenate([block[own], block[peer] ^ 1])
+
+
+def _complete_until_ns(trace: Trace, unit: Array) -> Array:
+    """For each lane, until when all lanes of its block or pair, which `unit` numbers, recorded."""
     lanes = trace.lanes
-    _, block = np.unique(lanes.launch * (lanes.block.max() + 1) + lanes.block, return_inverse=True)
+    _, block = np.unique(lanes.launch * (unit.max() + 1) + unit, return_inverse=True)
     until_ns = np.full(len(lanes), np.iinfo(np.int64).max)
     np.minimum.at(until_ns, block[lanes.lost > 0], trace.recorded_until_ns()[lanes.lost > 0])
     return until_ns[block]

@@ -21,12 +21,15 @@ class SiteKind(StrEnum):
     # Instants just before an arrival. Like the begins of their waits, they name the barrier.
     MBARRIER_ARRIVAL = "mbarrier-arrival"
     BARRIER_ARRIVAL = "barrier-arrival"
+    # At an mbarrier of either block of a pair. Its value also has AT_OWN and AT_PEER.
+    PAIR_ARRIVAL = "pair-arrival"
     TILE = "tile"  # a tile primitive, such as Tx.copy
     IKET = "iket"
     KERNEL = "kernel"  # all of a kernel that has no other site
 
 
-ARRIVALS = (SiteKind.MBARRIER_ARRIVAL, SiteKind.BARRIER_ARRIVAL)
+ARRIVALS = (SiteKind.MBARRIER_ARRIVAL, SiteKind.BARRIER_ARRIVAL, SiteKind.PAIR_ARRIVAL)
+AT_OWN, AT_PEER = 1 << 12, 1 << 13  # below them, the barrier's address in units of 8 bytes
 WAITS = set(SiteKind) - {*ARRIVALS, SiteKind.TILE, SiteKind.IKET, SiteKind.KERNEL}
 
 
@@ -36,6 +39,8 @@ class Work(StrEnum):
     LOADS = "loads"
     MMA = "products"
     STORES = "stores"
+    ISSUES = "tcgen05.mma"  # starts MMAs that run without it
+    READS_TMEM = "tcgen05.ld"
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,9 @@ class Place:
     """Where a region is in the source, and what it waits for.
 
     An author's region has a `kind` if it holds nothing but such waits. `frames` run from the kernel
-    into its helpers. A wgmma wait `drains` if it leaves no MMA running. `skipped` is the reason why
-    a site has no probes.
+    into its helpers. A wgmma wait `drains` if it leaves no MMA running; an arrival, if it is a
+    `tcgen05.commit`; and a wait of an MMA issuer, if each MMA before it has been committed.
+    `skipped` is the reason why a site has no probes.
     """
 
     region: str

@@ -24,7 +24,7 @@ def add_commands(commands: Any) -> None:
         usage="tirx-prof check [options] SCRIPT [ARGUMENT ...]",
         allow_abbrev=False,
     )
-    check.add_argument("--arch", default=DEFAULT_ARCH, help="where the script names none")
+    check.add_argument("--arch", help=f"where the script names none; default {DEFAULT_ARCH}")
     check.add_argument("--kernel", action="append", metavar="NAME", help="or a pattern: 'gemm*'")
     check.add_argument("--size", action="append", metavar="NAME=N", help="a symbolic size's value")
     kinds = typing.get_args(FindingKind)
@@ -40,7 +40,7 @@ def _check(arguments: argparse.Namespace) -> int:
     argv = arguments.script[arguments.script[:1] == ["--"] :]
     if not argv or not Path(argv[0]).is_file():
         raise Error(f"there is no script {argv[0]}" if argv else "name a script")
-    capability(arguments.arch)
+    capability(DEFAULT_ARCH if arguments.arch is None else arguments.arch)
     sizes = dict(map(_size, arguments.size or ()))
 
     from tirx_prof.cli.check_script import kernels_of

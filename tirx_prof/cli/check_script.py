@@ -14,8 +14,9 @@ from tirx_prof.codegen import ir
 from tirx_prof.codegen.callback import back_up_tvm_callback
 from tirx_prof.session.builds import Build, Builds
 from tirx_prof.session.check import build_of
+from tirx_prof.support import tvm_packages
 from tirx_prof.support.errors import CompileError, DeviceError, Error
-from tirx_prof.support.gpu import find_gpu
+from tirx_prof.support.gpu import DEFAULT_ARCH, find_gpu
 
 _ABOUT_THE_GPU = re.compile(r"cuda|gpu|nvidia", re.IGNORECASE)
 _TVMS_GUESS = "sm_50"  # where a target names no architecture, and there is no GPU
@@ -29,7 +30,7 @@ class ScriptKernels:
     failed: bool = False
 
 
-def kernels_of(argv: Sequence[str], arch: str, say: Callable[[str], None]) -> ScriptKernels:
+def kernels_of(argv: Sequence[str], arch: str | None, say: Callable[[str], None]) -> ScriptKernels:
     """Run a script as `__main__`. Kernels among its globals count too, if it has not built them.
 
     `arch` serves for those, and for targets that name none. The script's output goes to stderr.
@@ -43,10 +44,14 @@ def kernels_of(argv: Sequence[str], arch: str, say: Callable[[str], None]) -> Sc
         yield
         building.pop()  # not after a failure, which is then the script's own
 
-    back_up_tvm_callback(say)
+    def follow_tvm() -> None:
+        back_up_tvm_callback(say)
+        following.enter_context(seen.recording(arch or DEFAULT_ARCH, around_build))
+
     with _as_main(main, argv):
         try:
-            with seen.recording(arch, around_build), tokenize.open(argv[0]) as file:
+            with contextlib.ExitStack() as following, tokenize.open(argv[0]) as file:
+                tvm_packages.when_loaded(follow_tvm)
                 exec(compile(file.read(), argv[0], "exec", dont_inherit=True), vars(main))
         except (Exception, SystemExit) as error:
             if not building and _wants_gpu(error):
@@ -60,7 +65,7 @@ def kernels_of(argv: Sequence[str], arch: str, say: Callable[[str], None]) -> Sc
                 traceback.print_exception(type(error), error, below)
     found.builds = [it for it in seen.seen if not it.has_probes]
     for build in (it for it in found.builds if it.arch == _TVMS_GUESS):
-        build.arch = arch
+        build.arch = arch or DEFAULT_ARCH
     built = {name for it in found.builds for name in it.signatures}
     for name, module in _defined(main).items():
         kernels = {
@@ -68,7 +73,7 @@ def kernels_of(argv: Sequence[str], arch: str, say: Callable[[str], None]) -> Sc
         }
         if kernels and kernels.isdisjoint(built):
             try:
-                found.builds.append(build_of(module, arch))
+                found.builds.append(build_of(module, arch or ir.declared_arch(module)))
             except Error as error:
                 found.failed = True
                 say(f"error: {name} was not checked: {error}")
@@ -78,7 +83,8 @@ def kernels_of(argv: Sequence[str], arch: str, say: Callable[[str], None]) -> Sc
 def _defined(main: types.ModuleType) -> dict[str, ir.IRModule]:
     found = {}
     for name, it in vars(main).items():
-        if type(it).__module__.startswith("tvm"):  # other objects may act on any attribute access
+        # Other objects may act on any attribute access.
+        if type(it).__module__.startswith(("tvm", "tirx_kernels.")):
             with contextlib.suppress(Error):
                 found[name] = ir.as_module(it)
     return found

@@ -3,14 +3,16 @@
 import argparse
 import functools
 import importlib.metadata
+import importlib.util
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tirx_prof.codegen.toolchain import OLDEST_CUDA, find_disassembler
-from tirx_prof.support import text
+from tirx_prof.support import text, tvm_packages
 from tirx_prof.support.errors import CompileWarning, DataWarning, DeviceError, Error
 from tirx_prof.support.gpu import DEFAULT_ARCH, driver_version, find_gpu, require_torch_gpu
+from tirx_prof.support.tvm_packages import PACKAGES, TVM, Package
 
 if TYPE_CHECKING:
     from tirx_prof.codegen.artifact import Artifact
@@ -21,12 +23,15 @@ def add_commands(commands: Any) -> None:
     doctor = commands.add_parser(
         "doctor", help="check TVM, compiler, driver, GPU, CUPTI and counters"
     )
+    doctor.add_argument(
+        "--package", choices=[it.module for it in PACKAGES], help="of TIRx; default tvm"
+    )
     doctor.set_defaults(run=_doctor)
 
 
-def _doctor(_: argparse.Namespace) -> int:
+def _doctor(arguments: argparse.Namespace) -> int:
     checks: dict[str, Callable[[], str]] = {
-        "TVM": _tvm,
+        "TVM": functools.partial(_tvm, _choose_package(arguments.package)),
         "compiler": _compiler,
         "disassembler": _disassembler,
         "driver": _driver,
@@ -41,23 +46,36 @@ def _doctor(_: argparse.Namespace) -> int:
     for name, check in checks.items():
         try:
             rows.append([name, "ok", check()])
-        except (Error, ImportError, OSError, RuntimeError) as error:
+        except (Error, ImportError, AttributeError, OSError, RuntimeError) as error:
             rows.append([name, "missing", " ".join(str(error).split())])
     print(text.table(["part", "state", "detail"], rows, left=3))
     return int(any(state != "ok" for _, state, _ in rows))
 
 
-def _tvm() -> str:
-    remedy = "pip install 'apache-tvm>=0.27,<0.28'"
+def _choose_package(module: str | None) -> Package:
+    """The package that was asked for, or else the one that is loaded, or the first installed."""
+    fitting = (it for it in PACKAGES if it.module == module)
+    installed = (it for it in PACKAGES if importlib.util.find_spec(it.module))
+    return next(fitting, None) or tvm_packages.loaded() or next(installed, TVM)
+
+
+def _tvm(package: Package) -> str:
+    from tirx_prof.codegen import ir
+
+    tested = f"tested with {package.distribution} {', '.join(package.tested)}"
     try:
-        from tirx_prof.codegen import ir
-    except (ImportError, AttributeError) as error:  # another release lacks what we use
-        raise Error(f"{error}; {remedy}") from None
-    if not ir.TVM_VERSION.startswith("0.27."):
-        raise Error(f"found {ir.TVM_VERSION}, whose Python API differs; {remedy}")
+        version = importlib.import_module(package.module).__version__
+    except (ImportError, AttributeError, RuntimeError) as error:
+        raise Error(f"{package.module} does not load: {error}; {package.remedy}") from None
+    if not version.startswith(package.series):
+        raise Error(f"found {version}, whose Python API differs; {tested}; {package.remedy}")
+    ir.cuda_target(DEFAULT_ARCH)  # loads the adapter, which names what a release lacks
     if find_gpu():
         ir.load_cuda_runtime()
-    return ir.TVM_VERSION
+    others = [it for it in PACKAGES if it != package and importlib.util.find_spec(it.module)]
+    hints = [f"for {it.distribution}, pass --package {it.module}" for it in others]
+    ffi = importlib.metadata.version("apache-tvm-ffi")
+    return "; ".join([f"{package.module} {version} with apache-tvm-ffi {ffi}", tested, *hints])
 
 
 def _compiler() -> str:
@@ -70,7 +88,7 @@ def _disassembler() -> str:
     program = find_disassembler()
     try:
         built = _probed_build()
-    except (Error, ImportError):
+    except (Error, ImportError, AttributeError):
         return f"{program}; not tried, as nothing could be built"
     return f"{program}; read that kernel's {len(built.sass.splitlines())} lines"
 
@@ -78,10 +96,13 @@ def _disassembler() -> str:
 @functools.cache
 def _probed_build() -> "Artifact":
     """A small kernel with probes, built in an empty cache so that the compiler really runs."""
-    from tirx_prof.cli.doctor_kernel import double
     from tirx_prof.codegen.cache import temporary_cache
     from tirx_prof.session.profiling import profile
 
+    package = tvm_packages.loaded()
+    if package is None:
+        raise Error("not tried, as there is no TVM")
+    double = importlib.import_module(f"tirx_prof.cli.doctor_kernels.on_{package.module}").double
     with temporary_cache(), warnings.catch_warnings(action="ignore", category=CompileWarning):
         return profile(double).artifact
 

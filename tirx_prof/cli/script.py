@@ -14,6 +14,7 @@ from tirx_prof.report.capture import Capture
 from tirx_prof.report.program_json import json_text, report_json
 from tirx_prof.report.terminal import overview
 from tirx_prof.session.selection import Selection
+from tirx_prof.support import tvm_packages
 from tirx_prof.support.errors import DataWarning, Error
 from tirx_prof.support.files import write_text
 from tirx_prof.support.job import say_on_stderr
@@ -48,11 +49,14 @@ class ScriptRun:
 
     def notice_imports(self) -> None:
         """The script has imported a library that can use the GPU."""
-        if "tvm" in sys.modules and not self._has_seen_tvm:
+        if tvm_packages.loaded() and not self._has_seen_tvm:
             from tirx_prof.codegen.callback import back_up_tvm_callback
 
             self._has_seen_tvm = True
-            back_up_tvm_callback(self._say)
+            try:
+                back_up_tvm_callback(self._say)
+            except Error as error:  # a release that does not fit
+                self._say(f"warning: {error}")
         try:
             if self._session:
                 self._session.notice_imports()

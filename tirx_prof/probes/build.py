@@ -42,7 +42,7 @@ def build(
     """Compile a kernel with its markers erased. This needs no GPU.
 
     Args:
-        kernel: A `@T.prim_func`, or a module of them.
+        kernel: A `@T.prim_func`, `@T.function` or `@txl.kernel`, or a module.
         arch: Such as "sm_90a"; by default the GPU's, or sm_90a if there is none.
         dump_ptx, dump_source, dump_sass: Files to write the PTX, the CUDA and the SASS to.
         flags, ptxas_flags: More flags for nvcc or NVRTC, and for ptxas.

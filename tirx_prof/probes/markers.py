@@ -8,7 +8,6 @@ from tirx_prof.codegen.ir import Expr, IRModule, Stmt
 from tirx_prof.support.errors import Error, MarkerError
 
 _OP, _BARRIER = "prof.mark", "barrier"
-ir.register_erasable_op(_OP)
 
 
 class Kind(Enum):
@@ -32,6 +31,7 @@ class Marker:
 
     def call(self) -> Expr:
         """The marker as an expression to evaluate."""
+        ir.register_erasable_op(_OP)
         operands = self.operands if self.barrier is None else (_BARRIER, self.barrier)
         return ir.call_intrin("void", f"tirx.{_OP}", self.kind.value, self.name, *operands)
 

@@ -4,14 +4,13 @@ import contextlib
 import numbers
 from collections.abc import Iterator
 from enum import Enum
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
 from tirx_prof.capture import layouts
 from tirx_prof.codegen import ir
 from tirx_prof.codegen.ir import Buffer, Expr
-from tirx_prof.codegen.ir import script as T
 from tirx_prof.probes import intrinsics
 from tirx_prof.probes.intrinsics import as_condition
 from tirx_prof.probes.markers import Kind, Marker, misuse
@@ -21,7 +20,6 @@ OWN_GROUPS = "group"
 _RECORD_KINDS = {Kind.BEGIN: layouts.BEGIN, Kind.END: layouts.END, Kind.INSTANT: layouts.INSTANT}
 
 
-@T.meta_class
 class CudaProfiler:
     """Marks regions of a TIRx kernel. Create it in the kernel's body.
 
@@ -42,6 +40,11 @@ class CudaProfiler:
     Raises:
         MarkerError: The arguments mix the two forms, or it is created outside a kernel.
     """
+
+    def __new__(cls, *_: object, **__: object) -> Self:
+        """Declare the class to TVMScript, which may not have been imported before now."""
+        ir.script.meta_class(cls)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -69,10 +72,10 @@ class CudaProfiler:
             raise misuse("with a profiler_buffer, init(group_id) chooses the lane")
         _require_kernel()
         if not self._switched_off:
-            self.profiler_tag = T.alloc_buffer([1], "uint64", scope="local", align=8)
-            self.profiler_write_offset = T.alloc_buffer([1], "uint32", scope="local", align=8)
+            self.profiler_tag = ir.alloc_local("uint64")
+            self.profiler_write_offset = ir.alloc_local("uint32")
             # Offset 0 is the header's, so a thread that skips init records nothing.
-            T.buffer_store(self.profiler_write_offset, T.uint32(0), [0])
+            ir.store(self.profiler_write_offset, ir.const(0, "uint32"))
 
     @contextlib.contextmanager
     def region(self, event: str | Enum, *, value: Expr | None = None) -> Iterator[None]:
@@ -162,10 +165,10 @@ class CudaProfiler:
     def _emit(self, call: Expr) -> None:
         _require_kernel()
         if not isinstance(self.profiler_enabled, ir.IntImm):
-            with T.If(self.profiler_enabled), T.Then():
-                T.evaluate(call)
+            with ir.emit_if(self.profiler_enabled):
+                ir.script.evaluate(call)
         elif not self._switched_off:
-            T.evaluate(call)
+            ir.script.evaluate(call)
 
 
 def _require_kernel() -> None:

@@ -29,6 +29,7 @@ from tirx_prof.session.observer import Observer
 from tirx_prof.session.recorder import Recorder
 from tirx_prof.session.selection import DEFAULT_MAX_KERNELS, Selection
 from tirx_prof.session.watcher import Watcher
+from tirx_prof.support import tvm_packages
 from tirx_prof.support.errors import DeviceError, Error
 from tirx_prof.support.gpu import find_gpu
 from tirx_prof.support.job import rank_of_job, say_on_stderr
@@ -159,12 +160,13 @@ class Session:
     def notice_imports(self) -> None:
         """Follow TVM's builds, and give way to torch.profiler, if those are loaded by now."""
         assert self._cleanup
-        if "tvm" in sys.modules.keys() - self._wrapped:
+        if tvm_packages.loaded() and "tvm" not in self._wrapped:
             from tirx_prof.session.builds import Builds
 
             self._observer.builds = builds = Builds()
             pause = functools.partial(self._journal.pause, Cause.COMPILING)
             self._cleanup.enter_context(builds.recording(around=pause))
+            self._wrapped.add("tvm")
         if "torch" in sys.modules.keys() - self._wrapped:
             profile = sys.modules["torch"].autograd.profiler.profile
             prepare = profile._prepare_trace
@@ -175,7 +177,7 @@ class Session:
 
             profile._prepare_trace = give_way
             self._cleanup.callback(setattr, profile, "_prepare_trace", prepare)
-        self._wrapped = {"tvm", "torch"} & sys.modules.keys()
+            self._wrapped.add("torch")
 
     def stop(self) -> Recording:
         """End, after the GPU has finished what it was given."""

@@ -23,7 +23,9 @@ from tirx_prof.probes.passes.regions import tag_with_regions
 from tirx_prof.support.errors import Error
 from tirx_prof.support.frames import frame_at
 
-_HEADING = re.compile(r'extern "C" __global__ void (?:__\w+__\([^)]*\) )*(\w+)\((.*)\)')
+_HEADING = re.compile(
+    r'extern "C" __global__ void (?:__\w+__\((?:[^()]|\([^()]*\))*\) )*(\w+)\((.*)\)'
+)
 _PROBES = "using tirx_prof_recorder_"
 _LEFT_BY_NVRTC = b"\0_ZN4cuda3std"  # symbols from TVM's preamble
 _MOST_GUESSES = 3
@@ -127,7 +129,8 @@ class Builds:
 
         def see(built: ir.Built) -> None:
             with contextlib.suppress(Error):  # settings that are wrong for us may serve TVM
-                self.seen.append(Build(built, arch, settings_for_rebuild(), current_request.get()))
+                settings = settings_for_rebuild(built.backend_config)
+                self.seen.append(Build(built, arch, settings, current_request.get()))
 
         return ir.observing_builds(around, see)
 
@@ -169,7 +172,7 @@ def _holder(builds: Sequence[Build], kernel: str, code: bytes) -> Build | None:
 def _live_builds(arch: str, code: bytes) -> Iterator[Build]:
     """What was built before the recording began. `tp.build` has kept its IR and its flags."""
     for built in ir.live_builds():
-        yield Build(built, arch, settings_for_rebuild())
+        yield Build(built, arch, settings_for_rebuild(built.backend_config))
     for it in (it for it in live_artifacts() if code in it.cubin):  # its IR may need parsing
         request = requests.get(id(it))
         lowering = ir.tirx_lowering(request.module, it.arch) if request else None

@@ -14,14 +14,14 @@ from tirx_prof.codegen.callback import generate_cuda, source_of
 from tirx_prof.codegen.ir import Expr, IRModule, PrimFunc
 from tirx_prof.codegen.ir.sizes import evaluate, host_integers, variable_names
 from tirx_prof.codegen.kernel_code import KernelCode
-from tirx_prof.codegen.tvm_settings import settings_for_rebuild
+from tirx_prof.codegen.tvm_settings import arch_in, settings_for_rebuild
 from tirx_prof.probes.markers import erase_markers
 from tirx_prof.ptx.demand import Demand
 from tirx_prof.ptx.facts import Facts
 from tirx_prof.ptx.prediction import integer_parameters, predict
 from tirx_prof.session.builds import Build
 from tirx_prof.support.errors import Error
-from tirx_prof.support.gpu import capability, default_arch
+from tirx_prof.support.gpu import capability
 
 _MOST_THREADS = 1024
 _LARGEST_GRID = ((1 << 31) - 1, 65535, 65535)
@@ -33,7 +33,7 @@ def check(
     """Find the faults that a kernel's code and the compiler's report decide. This needs no GPU.
 
     Args:
-        kernel: A `@T.prim_func`, or a module of them.
+        kernel: A `@T.prim_func`, `@T.function` or `@txl.kernel`, or a module.
         arch: Such as "sm_90a"; by default the GPU's, or sm_90a if there is none.
         sizes: The values of symbolic sizes and integer arguments, by name.
 
@@ -47,10 +47,7 @@ def check(
     """
     if sizes is not None and not isinstance(sizes, Mapping):
         raise Error(f"sizes is a dict such as {{'n': 4096}}, not {sizes!r}")
-    functions = ir.functions(ir.as_module(kernel))
-    if not any(ir.device_entries(*it) for it in functions.items()):
-        raise Error("there is no kernel to check: no function has device code")
-    build = build_of(kernel, default_arch() if arch is None else arch)
+    build = build_of(kernel, ir.arch_for(ir.as_module(kernel), arch))
     return diagnose_builds([(build, name) for name in build.signatures], sizes or {})
 
 
@@ -63,8 +60,17 @@ def build_of(kernel: PrimFunc | IRModule, arch: str) -> Build:
     """A kernel's CUDA by TVM's TIRx pipeline, which is compiled on first use."""
     capability(arch)
     module = ir.as_module(kernel)
+    entries = (it for pair in ir.functions(module).items() for it in ir.device_entries(*pair))
+    configs = {entry.backend_config for entry in entries}
+    if not configs:
+        raise Error("there is no kernel to check: no function has device code")
+    if len(configs) > 1:
+        raise Error("these kernels differ in their backend_config; check each on its own")
+    (config,) = configs
+    arch = arch_in(config) or arch
     cuda = generate_cuda(erase_markers(module), arch)
-    return Build(ir.Built(cuda, b"", ir.tirx_lowering(module, arch)), arch, settings_for_rebuild())
+    built = ir.Built(cuda, b"", ir.tirx_lowering(module, arch))
+    return Build(built, arch, settings_for_rebuild(config))
 
 
 def examine(kernels: Sequence[tuple[Build, str]], sizes: Mapping[str, int]) -> list[StaticEvidence]:

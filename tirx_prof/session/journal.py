@@ -17,7 +17,7 @@ from tirx_prof.codegen.cubin import kernel_code
 from tirx_prof.support.frames import Frame, frame_at
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
-_FRAMEWORKS = ("tvm", "tvm_ffi", "torch")  # which many run from a checkout
+_FRAMEWORKS = ("tvm", "tvm_tirx", "tvm_ffi", "torch")  # which many run from a checkout
 
 
 @dataclass(eq=False)

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +19,7 @@ from tirx_prof.session.recorder import Recorder
 from tirx_prof.session.selection import Selection
 from tirx_prof.session.watcher import LAUNCHES_AFTER_LOOKUP, Handler, Handling, Watcher
 from tirx_prof.session.workbench import Workbench
+from tirx_prof.support import tvm_packages
 from tirx_prof.support.errors import DeviceError, Error
 from tirx_prof.support.gpu import Gpu, require_gpu
 
@@ -252,7 +252,7 @@ class Observer:
         return function.watched
 
     def _find_build(self, kernel: SeenKernel, gpu: Gpu) -> "Build | None":
-        if "tvm" not in sys.modules or not kernel.code:
+        if not tvm_packages.loaded() or not kernel.code:
             return None
         from tirx_prof.session.builds import Builds
 

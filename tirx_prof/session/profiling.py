@@ -59,7 +59,7 @@ def profile(
     """Build a kernel with probes. Calling the result runs it, and gives a `Capture`.
 
     Args:
-        kernel: A `@T.prim_func`, or a module of them.
+        kernel: A `@T.prim_func`, `@T.function` or `@txl.kernel`, or a module.
         mode: "trace" records every marker; "summary" keeps only each region's total and count.
         auto: Also put regions around waits and tile primitives.
         arch, flags, ptxas_flags: As for `build`.

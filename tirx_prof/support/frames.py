@@ -2,12 +2,14 @@
 
 import functools
 import linecache
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 _LONGEST_TEXT = 160
+_STRING_OR_COMMENT = re.compile(r"""#.*|".*?"|'[^']*'""")
 _full_paths: dict[str, str] = {}
 
 
@@ -44,8 +46,17 @@ def _statement_text(lines: tuple[str, ...]) -> str:
 
 def frame_at(path: str, line: int, end_line: int) -> Frame:
     """The statement on these lines of a file, or of a notebook's cell."""
-    lines = tuple(linecache.getlines(path)[line - 1 : min(end_line, line + 20)])
-    return Frame(_short_path(path), line, _statement_text(lines))
+    lines = linecache.getlines(path)[line - 1 : line + 20]
+    count = end_line - line + 1
+    # A line tracer knows only the first line of a call.
+    while 0 < count < len(lines) and _has_open_bracket("".join(lines[:count])):
+        count += 1
+    return Frame(_short_path(path), line, _statement_text(tuple(lines[:count])))
+
+
+def _has_open_bracket(text: str) -> bool:
+    code = _STRING_OR_COMMENT.sub("", text)
+    return code.count("(") > code.count(")")
 
 
 def full_path(frame: Frame) -> str:

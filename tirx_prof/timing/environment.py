@@ -14,6 +14,7 @@ from tirx_prof.timing.runner import bench
 
 _PACKAGES = (
     "apache-tvm",
+    "apache-tvm-tirx",
     "torch",
     "triton",
     "nvidia-cublas",

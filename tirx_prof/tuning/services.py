@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import importlib
 import pickle
 import warnings
 from collections.abc import Callable, Mapping
@@ -18,6 +19,7 @@ from tirx_prof.codegen.artifact import Artifact
 from tirx_prof.codegen.resources import KernelResources
 from tirx_prof.kernels import scratch
 from tirx_prof.probes.build import build
+from tirx_prof.support import tvm_packages
 from tirx_prof.support.errors import DataWarning, SharedMemoryError
 from tirx_prof.timing.benchmark import Benchmark
 from tirx_prof.timing.check import Check, WrongOutputError
@@ -72,7 +74,7 @@ class Builder:
         if target is not None:
             built.executable.export_library(str(target))
             rest = dataclasses.replace(built, executable=None, _tag=None)
-            target.with_suffix(".rest").write_bytes(pickle.dumps(rest))
+            target.with_suffix(".rest").write_bytes(pickle.dumps((tvm_packages.loaded(), rest)))
         return trial
 
 
@@ -106,7 +108,6 @@ class Runner:
     def start(self) -> None:
         """Load CUDA and try the inputs, so that what would fail for all configs fails now."""
         warnings.simplefilter("ignore", DataWarning)  # results hold them
-        ir.load_cuda_runtime()
         scratch.register_hooks()  # this process loads builds, and may never import their source
         torch.cuda.set_device(self.gpu_index)
         case, _ = make_case(self.input_factory)
@@ -135,6 +136,8 @@ class Runner:
         return Timing(result["impls"], warnings=(*notes, *gpu_warnings(gpu, load)))
 
     def _bound(self, config: Any, library: Path) -> Callable[[Any], Any]:
-        rest = pickle.loads(library.with_suffix(".rest").read_bytes())
+        package, rest = pickle.loads(library.with_suffix(".rest").read_bytes())
+        importlib.import_module(package.module)  # the one that built it
+        ir.load_cuda_runtime()
         built = dataclasses.replace(rest, executable=tvm_ffi.load_module(str(library)))
         return lambda case: self.call(built, config, case)

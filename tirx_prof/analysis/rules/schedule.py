@@ -61,10 +61,23 @@ def find(view: LaunchView) -> Iterator[Finding]:
 
 def _tiles(view: LaunchView) -> Array:
     """Each block's number of tiles. A persistent block drains its wgmma once for each tile."""
+    if view.does(Work.ISSUES).any():
+        return _epilogues(view)
     drains = view.per_lane(view.rows_of([SiteKind.WGMMA], drains=True), view.count)
     waits = view.per_lane(view.rows_of([SiteKind.WGMMA]), view.count)
     is_per_tile = 0 < drains.sum() < 0.4 * waits.sum() and not view.has_losses
     return np.maximum(most(view.block_of, drains * is_per_tile), 1)
+
+
+def _epilogues(view: LaunchView) -> Array:
+    """Each block's passes of the rarest wait of tensor memory's readers that differs by block."""
+    rows = view.rows_of([SiteKind.MBARRIER]) & view.does(Work.READS_TMEM)[view.lane]
+    counts = (
+        most(view.block_of, view.per_lane(rows & (view.region == region), view.count))
+        for region in np.unique(view.region[rows])
+    )
+    varying = [it for it in counts if 0 < it.min() < it.max() and not view.has_losses]
+    return min(varying, key=np.sum, default=np.ones(len(view.blocks)))
 
 
 def _may_have_queued(view: LaunchView, block: int, uneven_ns: float) -> bool:

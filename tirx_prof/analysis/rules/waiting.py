@@ -15,7 +15,7 @@ from tirx_prof.capture.pairing import Pairing
 from tirx_prof.capture.places import SiteKind, Work
 from tirx_prof.support import text
 
-_BUSY = 0.2  # a role that waits for less of its time is the one that sets the pace
+BUSY = 0.2  # a role that waits for less of its time is the one that sets the pace
 _FEWEST_STEPS = 4
 _UNEQUAL = 0.2  # of their time; equal warps differ by less in how long they wait
 
@@ -51,6 +51,8 @@ class Wakeups:
 
 def find(view: LaunchView, wakeups: Wakeups) -> Iterator[Finding]:
     """Findings for the workers' waits. A waiting producer has a full pipeline, which is good."""
+    if view.does(Work.ISSUES).any():  # an MMA issuer waits when all is well; see rules/tcgen05.py
+        return
     data = view.rows_of(DATA_WAITS) & view.workers[view.lane]
     first = _first_fills(view, data)
     if first.any():
@@ -121,9 +123,9 @@ def _starved(view: LaunchView, rows: Array, wakeups: Wakeups) -> Finding:
     feeder = int(np.flatnonzero(feeders)[0])
     name, own = view.name(feeder), view.rows_of(places.WAITS) & feeders[view.lane]
     idle = view.blocked_ns[own].sum() / view.lane_time_ns(feeders)
-    if idle < _BUSY and own.any():
+    if idle < BUSY and own.any():
         evidence.append(f"The {name} is busy for {1 - idle:.0%} of its time, so it sets the pace.")
-        return _slow_role(view, feeders, gain_ns, evidence)
+        return slow_role(view, feeders, gain_ns, evidence)
     if own.any():
         evidence.append(
             f"The {name} is not slow: it is blocked for {idle:.0%} of its time too, so data is "
@@ -177,10 +179,11 @@ def _slow_worker(view: LaunchView, rows: Array) -> Iterator[Finding]:
     )
     evidence = [f"It is idle for {own:.0%} of its block's time, and its peers for {theirs:.0%}."]
     if theirs - own >= _UNEQUAL:
-        yield _slow_role(view, slow, view.gain_ns(saved_ns), evidence)
+        yield slow_role(view, slow, view.gain_ns(saved_ns), evidence)
 
 
-def _slow_role(view: LaunchView, lanes: Array, gain_ns: float, evidence: list[str]) -> Finding:
+def slow_role(view: LaunchView, lanes: Array, gain_ns: float, evidence: list[str]) -> Finding:
+    """The finding that these lanes hold the others up, at the wait before their longest work."""
     name, frames = view.name(int(np.flatnonzero(lanes)[0])), view.frames()
     rows = np.flatnonzero(view.rows_of(places.WAITS) & lanes[view.lane])
     if view.is_timeline and len(rows):

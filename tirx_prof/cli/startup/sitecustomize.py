@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 _FOLDER = os.path.dirname(__file__)
 _LIBRARY = os.path.dirname(os.__file__)
 _GPU_LIBRARIES = {
-    *("tvm", "torch", "triton", "cupy", "jax", "tensorflow", "warp"),
-    *("cuda.bindings", "numba.cuda", "pycuda"),
+    *("tvm", "tvm_tirx", "torch", "triton", "cupy", "jax", "tensorflow", "warp"),
+    *("cuda.bindings", "numba.cuda", "pycuda", "tirx_kernels.tirx_lite"),
 }
 _OPTIONS, _PROCESS = os.environ.pop("TIRX_PROF_RUN"), os.getpid()
 

@@ -1,6 +1,7 @@
 """The pass that puts markers into a kernel that has none, or has only some."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,14 @@ from tirx_prof.probes.passes.iket import IketRanges
 from tirx_prof.probes.passes.reach import Reach, Unknown
 from tirx_prof.probes.passes.regions import RECORDED
 from tirx_prof.probes.passes.roles import Roles
-from tirx_prof.probes.passes.sites import FoundSite, find_sites, name_sites
+from tirx_prof.probes.passes.sites import FoundSite, find_sites, name_sites, sites_of
+from tirx_prof.probes.recorders.device_code import device_code
+from tirx_prof.support.errors import CompileWarning
+
+_NO_CALLERS = (
+    "this TIRx-lite kernel has not recorded who calls its helpers, so sites that share a line are "
+    "numbered; import tirx_prof before the kernel is defined to have them named by their callers"
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,8 @@ def add_markers(
     named = zip(found, name_sites(found), strict=True)
     chosen = {site.statement: place for site, place in named if wanted(place)}
     _limit(chosen, module)
+    if any(site.after and site.statement in chosen for site in found):
+        warnings.warn(_NO_CALLERS, CompileWarning, stacklevel=2)
     leaders: dict[str, Sequence[int]] = {}
 
     def mark(entry: DeviceEntry) -> Stmt:
@@ -60,7 +70,7 @@ def _sites_of(module: IRModule) -> list[FoundSite]:
     for name, function in sorted(ir.functions(module).items()):
         entries = device_entries(name, function)
         for entry in entries:
-            found += find_sites(entry.statement, entry.in_cluster)
+            found += sites_of(function, entry)
         if not entries:
             found += find_sites(function.body, False, "it is in a function that a kernel calls")
     return found
@@ -98,7 +108,7 @@ class _Marking:
     def rewrite(self) -> Stmt:
         """The kernel with its markers."""
         entry = self._entry.statement
-        body = self._visit(entry.body)
+        body = self._visit(ir.blocks_of(entry)[0])
         if not self._sites:
             frames = ir.frames(entry)
             self._chosen[entry] = Place(self._entry.name, SiteKind.KERNEL, frames, automatic=True)
@@ -120,7 +130,7 @@ class _Marking:
         if self._is_arrival(statement):
             return self._after_instant(statement, statement)
         if self._only_picks_a_thread(statement):
-            inner = statement.then_case
+            inner = ir.blocks_of(statement)[0]
             if self._is_arrival(inner):
                 return self._after_instant(inner, statement)
             return _around(statement, self._chosen[inner], inner)
@@ -134,7 +144,7 @@ class _Marking:
         """
         if not (self._reach and isinstance(statement, ir.IfThenElse)):
             return False
-        inner = statement.then_case
+        inner = ir.blocks_of(statement)[0]
         if statement.else_case is not None or not (
             self._is_arrival(inner) or self._is_region(inner)
         ):
@@ -142,9 +152,9 @@ class _Marking:
         if isinstance(self._reach.value(statement.condition), Unknown):
             return False
         # What the marker evaluates, the other threads evaluate too.
-        barrier = statements.barrier_of(inner)
-        if statements.predicate_of(inner) is not None or (
-            barrier is not None and not self._is_alike_in_all(barrier, statement)
+        operands = (statements.barrier_of(inner), statements.multicast_mask(inner))
+        if statements.predicate_of(inner) is not None or not all(
+            it is None or self._is_alike_in_all(it, statement) for it in operands
         ):
             return False
         # A thread that skips a wait need not wait for the one that takes it.
@@ -162,8 +172,10 @@ class _Marking:
 
     def _after_instant(self, arrival: Stmt, statement: Stmt) -> Stmt:
         name, barrier = self._chosen[arrival].region, statements.barrier_of(arrival)
-        instant = Marker(Kind.INSTANT, name, barrier=barrier).statement(arrival.span)
-        marked = self._if_predicate(arrival, instant)
+        marker = Marker(Kind.INSTANT, name, barrier=barrier)
+        if self._chosen[arrival].kind is SiteKind.PAIR_ARRIVAL:
+            marker = Marker(Kind.INSTANT, name, (_with_targets(barrier, arrival),))
+        marked = self._if_predicate(arrival, marker.statement(arrival.span))
         return statement if marked is None else ir.sequence(marked, statement)
 
     def _if_predicate(self, site: Stmt, marked: Stmt) -> Stmt | None:
@@ -177,6 +189,14 @@ class _Marking:
             self._chosen[site] = dataclasses.replace(self._chosen[site], skipped=reason)
             return None
         return ir.IfThenElse(ir.as_integer(predicate, "bool"), marked, None)
+
+
+def _with_targets(barrier: Expr, arrival: Stmt) -> Expr:
+    """The value of a PAIR_ARRIVAL: its barrier's number, and which blocks of the pair it is in."""
+    mask = statements.multicast_mask(arrival)
+    name = f"tirx_prof::pair_arrival<{places.AT_OWN}, {places.AT_PEER}>"
+    operands = [barrier] if mask is None else [barrier, mask]
+    return ir.device_call(name, *operands, source=device_code("pairs.cuh"), returns="uint32")
 
 
 def _around(statement: Stmt, place: Place, wait: Stmt | None = None) -> Stmt:

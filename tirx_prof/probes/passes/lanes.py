@@ -118,7 +118,7 @@ def _waits_of_one_thread(entry: Stmt, places: Mapping[str, Place]) -> dict[Stmt,
             marker = marker_of(first) if isinstance(second, ir.IfThenElse) else None
             place = places.get(marker.name) if marker and marker.kind is Kind.BEGIN else None
             if place and place.automatic and place.kind != SiteKind.KERNEL:
-                found[second.then_case] = place.region
+                found[ir.blocks_of(second)[0]] = place.region
     return found
 
 

@@ -158,11 +158,10 @@ class _Kernel:
             ir.AllocBuffer(call.state),
             ir.Evaluate(ir.device_call(reset, call.state.data, source=source)),
         )
-        body = strategy.statement
-        if size_bytes := strategy.encoding.shared_end_bytes:
-            body = _with_shared_bytes(body, size_bytes)
-        body = ir.inside_scopes(body, lambda it: ir.sequence(*prologue, it))
+        body = ir.inside_scopes(strategy.statement, lambda it: ir.sequence(*prologue, it))
         kernel = ir.with_blocks(self._entry.statement, [body])
+        if size_bytes := strategy.encoding.shared_end_bytes:
+            kernel = ir.with_shared_bytes(kernel, size_bytes)
         if self._shared.for_replay:
             return kernel
         answer, allocation, words = ir.host_words("prof_launch", len(LAUNCH_FIELDS))
@@ -197,7 +196,7 @@ class _Kernel:
             markers[own], origins[own] = (marker, region), statement
             return own
 
-        body = settle_barriers(self._entry.statement.body)
+        body = settle_barriers(ir.blocks_of(self._entry.statement)[0])
         if watchdog := self._shared.watchdog:
             watch = (self._fields["hang_log"], self._fields["hang_timeout_ns"])
             body = watchdog.guard(body, *watch, self._entry.name, lanes.warp_roles)
@@ -276,10 +275,3 @@ def _around_roles(body: Stmt, first: Stmt, last: Stmt) -> Stmt:
     if (rewritten := inside(body)) is not None:
         return rewritten
     return ir.inside_scopes(body, lambda s: ir.sequence(first, s, last))
-
-
-def _with_shared_bytes(body: Stmt, size_bytes: int) -> Stmt:
-    key = ir.DYNAMIC_SHARED_BYTES
-    body = ir.transform(body, lambda s: s.body if ir.is_attribute(s, key) else s)
-    declaration = ir.AttrStmt(0, key, ir.const(size_bytes, "int64"), ir.Evaluate(0))
-    return ir.inside_scopes(body, lambda s: ir.sequence(declaration, s))

@@ -28,7 +28,7 @@ def place_markers(module: IRModule) -> IRModule:
             return statement
         blocks = ir.blocks_of(statement)
         if ir.is_attribute(statement, ir.DEVICE_ENTRY):
-            blocks, problem = [_sunk(statement.body)], _ON_THE_HOST
+            blocks, problem = [_sunk(blocks[0])], _ON_THE_HOST
         return ir.with_blocks(statement, [visit(block, problem) for block in blocks])
 
     return ir.map_functions(module, lambda _, function: visit(function.body, _BELONG))

@@ -160,13 +160,13 @@ class Reach:
                 self._store(targets[1], self._elected())
             elif name == "tirx.ptx.shfl_sync" and "idx" in (str(a).strip('"') for a in arguments):
                 self._store(targets[0], self._shuffled(*arguments[1:3]))
-            elif targets[0] is not None and targets[0].scope() == "local":
+            elif targets[0] is not None and ir.scope_of(targets[0]) == "local":
                 known = self._values.get(targets[0], Unknown.UNIFORM)
                 self._values[targets[0]] = _join(known, *map(self.value, arguments[1:]))
 
     def _store(self, buffer: Any, value: Value) -> None:
         """Track a store. A local scalar that is set once from the thread's index stays known."""
-        if buffer.scope() != "local":
+        if ir.scope_of(buffer) != "local":
             return
         self._written[buffer].append(self._path)
         is_scalar = [ir.constant(extent) for extent in buffer.shape] == [1]
@@ -197,7 +197,7 @@ class Reach:
         kind = type(expression).__name__
         if kind == "IntImm":
             return np.full(len(self.threads), int(expression.value))
-        if kind == "Var":
+        if kind == "Var" or (kind == "Call" and expression in self._values):
             return self._values.get(expression, Unknown.UNIFORM)
         if kind == "TensorLoad":
             stored = self._values.get(expression.source, Unknown.UNIFORM)
@@ -207,7 +207,7 @@ class Reach:
             indices = _join(*map(self.value, expression.indices))
             return stored if indices is Unknown.UNIFORM else _join(stored, indices)
         if kind == "Call" and hasattr(expression.op, "name"):
-            return self._call(expression.op.name, list(expression.args))
+            return self._call(ir.call_name(expression), list(expression.args))
         if kind in _BINARY:
             return _apply(_BINARY[kind], self.value(expression.a), self.value(expression.b))
         if kind == "Not":
@@ -227,7 +227,7 @@ class Reach:
             return self.threads
         if name == "tirx.filter":
             return self.value(arguments[-1])
-        if name == "tirx.if_then_else":
+        if name == "prim.if_then_else":
             return _apply(np.where, *map(self.value, arguments))
         if name in _SHUFFLES:
             return self._shuffled(*arguments[1:3])

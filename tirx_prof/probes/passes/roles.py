@@ -11,6 +11,7 @@ from tirx_prof.codegen.ir import Stmt
 from tirx_prof.probes.markers import Kind, marker_of
 from tirx_prof.probes.passes.reach import Reach
 from tirx_prof.probes.passes.statements import work_of
+from tirx_prof.probes.passes.tcgen05_roles import name_tcgen05_roles
 
 
 class Roles:
@@ -30,6 +31,7 @@ class Roles:
             for warp in np.unique(self._warps[here]).tolist() if work or is_role else ():
                 self._work[warp] |= work
                 self._authors |= {warp: marker.name} if marker and is_role else {}
+        self._tcgen05_names = name_tcgen05_roles(reach, self._work)
         self.of_warp = self._name_warps()
 
     def group(self, thread: int) -> Group:
@@ -87,6 +89,8 @@ class Roles:
         is_specialised = any(other & {Work.LOADS, Work.MMA} for other in self._work)
         if not is_specialised or all(other == work for other in self._work):
             return "worker"
+        if self._tcgen05_names:
+            return self._tcgen05_names[warp]
         if Work.MMA in work:
             return "consumer"
         if Work.LOADS in work:

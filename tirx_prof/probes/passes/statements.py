@@ -27,8 +27,13 @@ _WORK = {
     Work.LOADS: r"g2s|cp_async_c[ag]|cp_async_raw|cp_async_bulk.*shared::c\w+_global",
     Work.MMA: r"(?<![a-z])(wg)?mma(?!_(wait|commit|fence|encode|noop|store|fill))|tile_gemm",
     Work.STORES: r"s2g|ptx_st_.*global|st_global",
+    Work.ISSUES: r"tcgen05_mma|tile_gemm_async",
+    Work.READS_TMEM: r"tcgen05_ld",
 }
 _ALIGNED = re.compile(r"^(ptx_\S*_aligned|ptx_bar_(sync|arrive)|cuda_(cta|warpgroup)_sync)")
+_WRITES_TMEM = re.compile(r"tcgen05_st")
+_EXPONENTIATES = re.compile(r"(?<![a-z])(ex2|exp2?)\b|_ex2_")
+_MAXIMUM = re.compile(r"(?<![a-z])f?max\w*(f32|f16)|fmaxf|tile_max")
 _TRIES = re.compile(r"mbarrier_(try|test)_wait")
 _POLLS = re.compile(r"^ptx_(ld|atom).*_(acquire|relaxed|volatile)|ld_acquire|atomic")
 _SLEEPS = re.compile(r"nano_?sleep")
@@ -86,13 +91,48 @@ def work_of(statement: Stmt) -> set[Work]:
     """Whether the statement itself, apart from those within it, loads, multiplies or stores."""
     found = {work for work, pattern in _WORK.items() if re.search(pattern, _words(statement))}
     if is_tile_primitive(statement):
-        target, *sources = (getattr(argument, "source", None) for argument in statement.args)
+        what, (target, *sources) = ir.tile_operands(statement)
         found |= {Work.STORES} if _is_global(target) else set()
-        if statement.op.name.endswith("copy_async") and any(map(_is_global, sources)):
+        if re.search(r"copy_async$|^ptx\.cp\.async", what) and any(map(_is_global, sources)):
             found.add(Work.LOADS)
+        if "copy" in what and any(_is_in(it, "tmem") for it in sources):
+            found.add(Work.READS_TMEM)
     elif isinstance(statement, ir.BufferStore) and _is_global(statement.buffer):
         found.add(Work.STORES)
     return found
+
+
+def writes_tmem(statement: Stmt) -> bool:
+    """Whether a statement stores registers to tensor memory."""
+    what, buffers = ir.tile_operands(statement) if is_tile_primitive(statement) else ("", [])
+    is_copy = "copy" in what and _is_in(buffers[0], "tmem") and _is_in(buffers[1], "local")
+    return is_copy or bool(_WRITES_TMEM.search(_words(statement)))
+
+
+def exponentiates(statement: Stmt) -> bool:
+    """Whether the statement itself computes an exponential."""
+    return bool(_EXPONENTIATES.search(_words(statement)))
+
+
+def takes_maximum(statement: Stmt) -> bool:
+    """Whether the statement itself computes the larger of floating-point numbers."""
+    if isinstance(statement, ir.BufferStore | ir.Bind) and any(
+        not ir.is_integer(it) for it in ir.nodes_in(statement.value, ir.Max)
+    ):
+        return True
+    return bool(_MAXIMUM.search(_words(statement)))
+
+
+def is_commit(statement: Stmt) -> bool:
+    """Whether this has an mbarrier signalled when the thread's tcgen05 MMAs so far are done."""
+    return ir.op_name(statement).startswith("tirx.ptx.tcgen05_commit")
+
+
+def multicast_mask(arrival: Stmt) -> Expr | None:
+    """The ranks of the blocks that an arrival goes to, as bits; None if its address names one."""
+    if "multicast" not in ir.op_name(arrival):
+        return None
+    return _operands(arrival.value)[-1 - (predicate_of(arrival) is not None)]
 
 
 def awaited_mbarrier(statement: Stmt) -> tuple[Expr, Expr | None] | None:
@@ -125,16 +165,19 @@ def barrier_of(statement: Stmt) -> Expr | None:
     return awaited[0] if awaited and is_known_before(awaited[0], statement) else None
 
 
-def arrival_kind(statement: Stmt, in_cluster: bool) -> SiteKind | None:
-    """The kind of an arrival at this block's own barrier; None if it may be a peer's."""
+def arrival_kind(statement: Stmt, in_cluster: bool, in_pair: bool = False) -> SiteKind | None:
+    """The kind of an arrival; None if it may go to another block, and blocks are not in pairs."""
     name = ir.op_name(statement)
     if re.fullmatch(r"tirx\.ptx\.bar(rier)?_arrive", name):
         return SiteKind.BARRIER_ARRIVAL
     words = _words(statement)
     if not name.startswith("tirx.ptx.") or not _ARRIVES.search(words):
         return None
-    is_own = not in_cluster or "tcgen05" in name or re.search("_shared(::cta)?_", words)
-    return SiteKind.MBARRIER_ARRIVAL if is_own else None
+    if not in_cluster or re.search("_shared(::cta)?_", words):
+        return SiteKind.MBARRIER_ARRIVAL
+    if in_pair:
+        return SiteKind.PAIR_ARRIVAL
+    return SiteKind.MBARRIER_ARRIVAL if is_commit(statement) else None
 
 
 def predicate_of(statement: Stmt) -> Expr | None:
@@ -161,7 +204,7 @@ def polled(loop: Stmt, *, past_markers: bool = False) -> SiteKind | None:
     """What a `while` waits for, if it reads the same memory over and over and does nothing else."""
     inner = [s for s in ir.walk(loop) if not (past_markers and marker_of(s))]
     words = [_words(statement) for statement in inner]
-    stores = (s.buffer.scope() for s in inner if isinstance(s, ir.BufferStore))
+    stores = (ir.scope_of(s.buffer) for s in inner if isinstance(s, ir.BufferStore))
     others = (w for w in words if not _TRIES.search(w))
     if (
         any(scope != "local" for scope in stores)
@@ -190,7 +233,7 @@ def ends_with_a_try(loop: Stmt) -> bool:
     inner = list(ir.walk(loop))
     tries = [s for s in inner if ir.op_name(s) and _TRIES.search(_words(s))]
     results = [getattr(s.value.args[0], "source", None) for s in tries]
-    leaves = (s for s in inner if isinstance(s, ir.IfThenElse) and _is_break(s.then_case))
+    leaves = (s for s in inner if isinstance(s, ir.IfThenElse) and _is_break(ir.blocks_of(s)[0]))
     tested = (v for s in (loop, *leaves) for v in ir.nodes_in(s.condition, ir.Var))
     return any(variable.same_as(result) for variable in tested for result in results)
 
@@ -198,7 +241,7 @@ def ends_with_a_try(loop: Stmt) -> bool:
 def memory_loads(expression: Expr) -> list[Expr]:
     """The shared and global elements that an expression names, for their value or address."""
     loads = ir.nodes_in(expression, ir.TensorLoad)
-    return [load for load in loads if load.source.scope() != "local"]
+    return [load for load in loads if ir.scope_of(load.source) != "local"]
 
 
 def does_more_than_wait(statement: Stmt) -> bool:
@@ -228,10 +271,10 @@ def _first_wait(words: str) -> SiteKind | None:
 def _words(statement: Stmt) -> str:
     """The ops of the statement itself, each with its modifiers or its inline code."""
     if is_tile_primitive(statement):
-        return str(statement.op.name).removeprefix("tirx.").replace(".", "_")
+        return str(ir.tile_operands(statement)[0]).replace(".", "_")
     parts = []
     for call in ir.calls_in(statement):
-        name = call.op.name.removeprefix("tirx.")
+        name = ir.call_name(call).removeprefix("tirx.")
         texts = [str(it.value) for it in call.args if _is_text(it) and it.value]
         if name == "cuda.func_call":
             name, texts = "inline", [_COMMENT.sub("", texts[-1])]
@@ -250,4 +293,8 @@ def _is_text(argument: Any) -> bool:
 
 
 def _is_global(buffer: Any) -> bool:
-    return buffer is not None and buffer.scope() == "global"
+    return _is_in(buffer, "global")
+
+
+def _is_in(buffer: Any, scope: str) -> bool:
+    return buffer is not None and ir.scope_of(buffer) == scope

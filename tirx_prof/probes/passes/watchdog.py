@@ -80,4 +80,4 @@ def _call(method: str, *arguments: Expr) -> Stmt:
 
 def _buffer_name(address: Expr) -> str | None:
     loads = ir.nodes_in(address, ir.TensorLoad)
-    return next((str(it.source.name) for it in loads if "shared" in it.source.scope()), None)
+    return next((str(it.source.name) for it in loads if "shared" in ir.scope_of(it.source)), None)

@@ -1,4 +1,4 @@
-"""The kernel that `tirx-prof doctor` builds with probes."""
+"""The kernel that `tirx-prof doctor` builds with apache-tvm."""
 
 from tvm.script import tirx as T
 

@@ -1,0 +1,1 @@
+"""The kernel that `tirx-prof doctor` builds with probes, in the script of each TVM package."""
