@@ -1,6 +1,7 @@
 """Our attention against FlashInfer and cuDNN: checked, timed with a cold L2, traced on request."""
 
 import argparse
+import dataclasses
 import functools
 import sys
 
@@ -63,13 +64,16 @@ def main() -> int:
     group.add_argument("--page-size", type=int, default=16, help="decode only")
     group.add_argument("--dtype", choices=DTYPE_NAMES, default="bf16")
     program.add_arguments(parser)
+    program.add_cluster_arguments(parser)
     arguments = parser.parse_args()
     chosen = problems(arguments)
-    return program.Program(arguments, ARCH).run(
-        [functools.partial(api.build_kernel, problem.config) for problem in chosen],
-        [problem.workload() for problem in chosen],
-        functools.partial(capture, chosen[0]),
-    )
+    builds = [functools.partial(api.build_kernel, problem.config) for problem in chosen]
+    workloads = [
+        dataclasses.replace(problem.workload(), build=build)
+        for problem, build in zip(chosen, builds, strict=True)
+    ]
+    first = functools.partial(capture, chosen[0])
+    return program.Program(arguments, ARCH).run(builds, workloads, first)
 
 
 if __name__ == "__main__":

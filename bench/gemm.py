@@ -1,9 +1,11 @@
 """Our GEMM against cuBLAS: checked, timed with a cold L2, and traced on request."""
 
+import contextlib
 import dataclasses
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -51,8 +53,10 @@ def tuning_space(problem: gemm.Problem, sm_count: int) -> list[gemm.Config]:
     return ranked[:_CONFIGS_TUNED] + others
 
 
-def tuned_config(problem: gemm.Problem, say: Callable[[object], None]) -> gemm.Config:
-    """The autotuner's choice from `tuning_space`."""
+def tuned_config(
+    problem: gemm.Problem, say: Callable[[object], None], **cluster: Any
+) -> gemm.Config:
+    """The autotuner's choice from `tuning_space`. `cluster` are its arguments for Ray."""
     say(f"\ntuning {problem}")
 
     def call(built: tp.Artifact, config: gemm.Config, case: Case) -> torch.Tensor:
@@ -60,10 +64,11 @@ def tuned_config(problem: gemm.Problem, say: Callable[[object], None]) -> gemm.C
         return case[2]
 
     work = gemm_workload.workload(problem, {}, {})
-    space = tuning_space(problem, require_gpu().sm_count)
-    tuned = tp.autotune(
-        gemm.make_kernel, space, work.input_factory, check=work.check, call=call, key=work.name
-    )
+    is_remote = cluster.get("cluster") is not None
+    space = tuning_space(problem, gemm.H100_SM_COUNT if is_remote else require_gpu().sm_count)
+    options = {"check": work.check, "call": call, "key": work.name, **cluster}
+    with contextlib.redirect_stdout(sys.stderr):  # where Ray reports a lost node
+        tuned = tp.autotune(gemm.make_kernel, space, work.input_factory, **options)
     say(tuned)
     config: gemm.Config = tuned.config
     return config
@@ -75,17 +80,19 @@ def main() -> int:
     gemm_workload.add_arguments(parser, forms=True)
     parser.add_argument("--tune", action="store_true", help="let the autotuner choose the configs")
     program.add_arguments(parser)
+    program.add_cluster_arguments(parser)
     arguments = parser.parse_args()
     problems = gemm_workload.problems(arguments)
     run = program.Program(arguments, ARCH)
     sm_count = run.gpu.sm_count if run.gpu else gemm.H100_SM_COUNT
-    tuned = {p: tuned_config(p, run.say) for p in problems if arguments.tune}
+    tuned = {p: tuned_config(p, run.say, **run.cluster) for p in problems if arguments.tune}
     builds, workloads = [], []
     for problem in problems:
         config = tuned.get(problem) or gemm.choose_config(problem, sm_count)
         builds.append(functools.partial(gemm.build_kernel, config))
         funcs = {"tirx": functools.partial(ours, problem=problem, config=tuned.get(problem))}
-        workloads.append(gemm_workload.workload(problem, funcs, gemm_workload.references(problem)))
+        workload = gemm_workload.workload(problem, funcs, gemm_workload.references(problem))
+        workloads.append(dataclasses.replace(workload, build=builds[-1]))
     first = problems[0]
     return run.run(builds, workloads, functools.partial(capture, first, tuned.get(first)))
 

@@ -5,7 +5,7 @@ import dataclasses
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
 from bench.side_by_side import Readings, take_readings
@@ -64,6 +64,13 @@ def add_arguments(parser: argparse.ArgumentParser, *, trace: bool = True) -> Non
     output.add_argument("--plot", metavar="FILE", help=".png, .svg or .pdf")
 
 
+def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
+    """Give a program whose workloads can travel the flags for a Ray cluster."""
+    group = parser.add_argument_group("cluster")
+    group.add_argument("--cluster", metavar="ADDRESS", help="of Ray's head: HOST:PORT, or auto")
+    group.add_argument("--gpu", metavar="NAME", help="the kind to use, if it has several")
+
+
 class Program:
     """One run of a benchmark program. Bad flags fail here, before any work is done."""
 
@@ -74,6 +81,13 @@ class Program:
         )
         self._metrics = getattr(arguments, "counters", None)
         self._stalls = getattr(arguments, "stalls", False)
+        self.cluster: dict[str, Any] = {
+            name: getattr(arguments, name, None) for name in ("cluster", "gpu")
+        }
+        self._is_remote = self.cluster["cluster"] is not None
+        is_profiled = self._trace or self._capture or self._metrics or self._stalls
+        if self._is_remote and (is_profiled or arguments.lineinfo):
+            raise BenchError("a cluster only times; profile without --cluster")
         if self._metrics is not None:
             check_metrics(self._metrics)
         self._json_to_stdout = arguments.json == STDOUT or json_only()
@@ -92,10 +106,10 @@ class Program:
         if arguments.plot is not None:
             check_plottable(arguments.plot)
         self.report: Report | None = None
-        self.gpu: Gpu | None = find_gpu()
+        self.gpu: Gpu | None = None if self._is_remote else find_gpu()
         if self.gpu:
             self.gpu.check_runs(arch)
-        elif not self._dumps:
+        elif not (self._dumps or self._is_remote):
             try:
                 require_gpu()
             except DeviceError as error:
@@ -127,9 +141,9 @@ class Program:
             # The reports that are printed hold these warnings.
             warnings.filterwarnings("ignore", r".*ptxas", CompileWarning)
             warnings.simplefilter("ignore", DataWarning)
-            if self._dumps or self._impls != "baseline":
+            if self._dumps or not (self._impls == "baseline" or self._is_remote):
                 self._build(builds)
-            if self.gpu is None:
+            if self.gpu is None and not self._is_remote:
                 self.say("no GPU: timing and tracing were skipped")
                 return 0
             report = self.report = self._time(workloads)
@@ -156,7 +170,8 @@ class Program:
         options: dict[str, Any] = {
             n: getattr(arguments, n) for n in ("timer", "rounds", "load", "cache")
         }
-        report = sweep(workloads, save=self._save, impls=self._impls, **options)
+        with redirect_stdout(sys.stderr) if self._is_remote else nullcontext():  # Ray's messages
+            report = sweep(workloads, save=self._save, impls=self._impls, **self.cluster, **options)
         self.say(f"\n{report}")
         if arguments.plot and report.entries:
             plot(report, arguments.plot)

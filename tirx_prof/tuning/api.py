@@ -1,25 +1,29 @@
 """The autotuner's entry points, `autotune` and `screen`."""
 
+import functools
 import numbers
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tirx_prof.codegen.artifact import Artifact
+from tirx_prof.codegen.tvm_settings import current_settings
 from tirx_prof.support.errors import BenchError
-from tirx_prof.support.gpu import capability, default_arch, require_torch_gpu
+from tirx_prof.support.gpu import capability, default_arch
 from tirx_prof.timing.check import Check
-from tirx_prof.timing.inputs import InputFactory, make_case
+from tirx_prof.timing.inputs import InputFactory
 from tirx_prof.timing.protocol import Cache, Load, Protocol, require_number
 from tirx_prof.tuning import store
 from tirx_prof.tuning.results import Trial, Tuning
 from tirx_prof.tuning.search import Search, within
 from tirx_prof.tuning.services import Builder, Call, Runner, build_config
 from tirx_prof.tuning.space import Configs, Space
-
-_MOST_JOBS = 16  # by default; each takes up to 1 GB, and one GPU cannot keep up with more
+from tirx_prof.workers.cluster import kind_of
+from tirx_prof.workers.hosts import host_at
+from tirx_prof.workers.packing import pack
+from tirx_prof.workers.pool import NoWorkerError
+from tirx_prof.workers.process import START_S, WorkerLost
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ def autotune(
     timeout_s: float = 30,
     build_timeout_s: float = 600,
     progress: bool = True,
+    cluster: str | None = None,
+    gpu: str | None = None,
 ) -> Tuned:
     """Find the fastest config whose output is right. Results are kept, and reused next time.
 
@@ -65,15 +71,19 @@ def autotune(
         key: Tells apart problems whose inputs have the same shapes and types.
         again: Ignore the results that were kept.
         allow_spills: Also time configs that spill registers.
-        jobs: How many configs build at once; by default one for each core, up to 16.
+        jobs: How many configs build at once; by default one for each core, and without a cluster
+            up to 16.
         timeout_s, build_timeout_s: The limits for running and for building one config.
         progress: Print each config's outcome to stderr.
+        cluster: The address of a Ray cluster, "HOST:PORT" or "auto", whose CPUs build and whose
+            GPUs time.
+        gpu: A part of the name of the kind of GPU to tune for, if the cluster has several.
 
     Returns:
         The best config with its build, and what became of all others.
 
     Raises:
-        BenchError: An argument is wrong, or no config could be timed.
+        BenchError: An argument is wrong, the cluster cannot serve, or no config could be timed.
         DeviceError: There is no GPU.
     """
     protocol = Protocol(load, cache=cache)
@@ -81,52 +91,57 @@ def autotune(
     _require_callable(make_kernel=make_kernel, input_factory=input_factory, call=call)
     if check is not None and not isinstance(check, Check):
         raise BenchError(f"check is a Check, or None to time without one; got {check!r}")
-    configs, jobs, gpu = Space(space), _jobs(jobs), require_torch_gpu()
-    checked = f"outputs checked to {check.tolerance:g}" if check else "outputs not checked"
-    found = Tuning(
-        card=f"{gpu.name}, {gpu.sm_count} SMs",
-        kernel=store.name_of(make_kernel),
-        problem=f"{store.describe_case(make_case(input_factory)[0])} {key}".strip(),
-        method=f"{load} load, {cache} L2, {checked}{', spills allowed' * allow_spills}",
-    )
-    checks = (check.expected, check.outputs) if check else ()
-    path = store.path_for(found, (make_kernel, input_factory, call, *checks))
-    builds: dict[str, tuple[Artifact, str]] = {}
+    require_number("jobs", jobs, 1, numbers.Integral)
+    configs = Space(space)
+    with host_at(cluster) as host:
+        device = host.reserve_gpus(gpu)
+        runner = Runner(device.index, input_factory, call, check, protocol)
+        runners = host.runners(pack(runner, "input_factory, call or check"))
+        case = runners.call(START_S, "describe_case") if host.is_remote else runner.describe_case()
+        if isinstance(case, WorkerLost):
+            raise BenchError(f"the search cannot start: {case.detail}")
+        checked = f"outputs checked to {check.tolerance:g}" if check else "outputs not checked"
+        found = Tuning(
+            card=kind_of(device),
+            kernel=store.name_of(make_kernel),
+            problem=f"{case} {key}".strip(),
+            method=f"{load} load, {cache} L2, {checked}{', spills allowed' * allow_spills}",
+        )
+        checks = (check.expected, check.outputs) if check else ()
+        path = store.path_for(found, (make_kernel, input_factory, call, *checks))
 
-    def built(trial: Trial) -> tuple[Artifact, str]:
-        if trial.config not in builds:
-            config = configs.configs[trial.config]
-            builds[trial.config] = build_config(make_kernel, config, gpu.arch)
-        return builds[trial.config]
+        @functools.cache
+        def built(name: str) -> tuple[Artifact, str]:
+            return build_config(make_kernel, configs.configs[name], device.arch)
 
-    if not again and (kept := store.recall(path)):
-        # The files' text does not cover what they import; the code does.
-        known = within(kept, configs)
-        best = known.ranked()[:1]
-        if not best or built(best[0])[1] == best[0].code:
-            found = kept
-            for trial in known.trials.values():
-                if not (best and store.is_settled(trial, timeout_s, build_timeout_s)):
-                    del found.trials[trial.config]
-    runner = Runner(gpu.index, input_factory, call, check, protocol)
-    builder = Builder(make_kernel, gpu.arch, allow_spills)
-    with Search(configs, builder, jobs, build_timeout_s, progress) as search:
-        search.time_with(runner, timeout_s, found, path)
-        search.run([name for name in configs.configs if name not in found.trials])
-        search.decide()
+        if not again and (kept := store.recall(path)):
+            # The files' text does not cover what they import; the code does.
+            known = within(kept, configs)
+            best = known.ranked()[:1]
+            if not best or built(best[0].config)[1] == best[0].code:
+                found = kept
+                for trial in known.trials.values():
+                    if not (best and store.is_settled(trial, timeout_s, build_timeout_s)):
+                        del found.trials[trial.config]
+        builder = Builder(make_kernel, device.arch, allow_spills, current_settings())
+        jobs = jobs or host.cpu_count()
+        with Search(host, configs, builder, jobs, build_timeout_s, progress) as search:
+            search.time_with(runners, timeout_s, found, path)
+            search.run([name for name in configs.configs if name not in found.trials])
+            search.decide()
     own = within(found, configs)
     if not own.ranked():
         raise BenchError(f"no config could be timed:\n{own}")
     best_trial = own.ranked()[0]
-    if built(best_trial)[1] != best_trial.code:
+    if built(best_trial.config)[1] != best_trial.code:
         raise BenchError(
             f"{best_trial.label} builds to other code here than in the worker that checked it. A "
             "worker imports modules anew, so reload one that you edited, and put settings "
-            "into configs"
+            "into configs. On a cluster, all nodes need the same sources and CUDA compiler"
         )
     time_us = own.final_us.get(best_trial.config, best_trial.time_us) or 0.0
     return Tuned(
-        configs.configs[best_trial.config], built(best_trial)[0], time_us, own, search.path
+        configs.configs[best_trial.config], built(best_trial.config)[0], time_us, own, search.path
     )
 
 
@@ -138,11 +153,12 @@ def screen(
     jobs: int | None = None,
     build_timeout_s: float = 600,
     progress: bool = True,
+    cluster: str | None = None,
 ) -> list[Trial]:
     """Build configs in parallel, and mark those that fail, spill or do not fit. Needs no GPU.
 
     Args:
-        make_kernel, space, jobs, build_timeout_s, progress: As for `autotune`.
+        make_kernel, space, jobs, build_timeout_s, progress, cluster: As for `autotune`.
         arch: As for `build`.
 
     Returns:
@@ -155,15 +171,19 @@ def screen(
     _require_callable(make_kernel=make_kernel)
     configs, arch = Space(space), default_arch() if arch is None else arch
     capability(arch)
-    builder = Builder(make_kernel, arch, allow_spills=False)
-    with Search(configs, builder, _jobs(jobs), build_timeout_s, progress) as search:
-        search.run(list(configs.configs))
-    return [search.found.trials[name] for name in configs.configs]
-
-
-def _jobs(jobs: int | None) -> int:
     require_number("jobs", jobs, 1, numbers.Integral)
-    return jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS)
+    builder = Builder(make_kernel, arch, False, current_settings())
+    with host_at(cluster) as host:
+        jobs = jobs or host.cpu_count()
+        with Search(host, configs, builder, jobs, build_timeout_s, progress) as search:
+            try:
+                search.run(list(configs.configs))
+            except NoWorkerError as error:  # what has finished is kept nowhere else
+                for name in configs.configs.keys() - search.found.trials.keys():
+                    search.found.trials[name] = Trial(
+                        name, configs.label(name), "failed", str(error)
+                    )
+    return [search.found.trials[name] for name in configs.configs]
 
 
 def _require_seconds(**limits_s: Any) -> None:

@@ -13,11 +13,11 @@ from tirx_prof.support.errors import BenchError
 from tirx_prof.support.files import StrPath, write_text
 from tirx_prof.support.schema import typed, typed_fields
 from tirx_prof.timing.report import read_result
+from tirx_prof.workers.process import OUT_OF_MEMORY, WorkerLost, first_line
 
 FORMAT, VERSION = "tirx-prof tuning", 2
 Status = Literal["timed", "built", "spills", "does not fit", "failed", "wrong", "crashed", "hung"]
 STATUSES = get_args(Status)
-OUT_OF_MEMORY = "out of memory"  # CUDA's error string; torch and TVM give that error no type
 _MOST_FILE_BYTES = 1 << 28
 _ROWS_SHOWN = 10
 
@@ -34,11 +34,13 @@ class Failure:
     @classmethod
     def of(cls, status: Status, error: BaseException) -> Self:
         """The failure that an exception stands for, with its first line as the detail."""
-        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        detail = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])[:300]
-        if not type(error).__module__.startswith("tirx_prof"):
-            detail = f"{type(error).__name__}: {detail}"
+        detail = first_line(error)
         return cls(status, detail, out_of_memory=OUT_OF_MEMORY in detail)
+
+    @classmethod
+    def of_worker(cls, lost: WorkerLost) -> Self:
+        """The failure of a config whose worker was lost."""
+        return cls(lost.status, lost.detail, lost.timeout_s, lost.out_of_memory)
 
     def ending(self, trial: "Trial") -> "Trial":
         """A copy of a trial that has ended in this failure."""

@@ -9,15 +9,17 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from tirx_prof.support import text
 from tirx_prof.support.errors import DataWarning
 from tirx_prof.tuning import store
 from tirx_prof.tuning.results import Failure, Status, Trial, Tuning
-from tirx_prof.tuning.services import Builder, Runner, Timing
+from tirx_prof.tuning.services import Builder, Timing
 from tirx_prof.tuning.space import Space
-from tirx_prof.tuning.workers import Worker, WorkerLost, answers, pack
+from tirx_prof.workers.hosts import Host
+from tirx_prof.workers.packing import pack
+from tirx_prof.workers.pool import Pool, answers
+from tirx_prof.workers.process import START_S, WorkerLost
 
 _FINALISTS, _FINAL_MARGIN = 4, 1.05
 _ROUNDS_ALONE = 3
@@ -25,15 +27,21 @@ _MOST_SAVING_SHARE = 0.05  # of the search's time; each save writes all trials
 
 
 class Search(contextlib.ExitStack):
-    """Runs a search: builders feed one runner, so the GPU times a config while others compile."""
+    """Runs a search: builders feed the runners, so each GPU times a config while others compile."""
 
     def __init__(
-        self, space: Space, builder: Builder, jobs: int, build_timeout_s: float, progress: bool
+        self,
+        host: Host,
+        space: Space,
+        builder: Builder,
+        jobs: int,
+        build_timeout_s: float,
+        progress: bool,
     ) -> None:
         super().__init__()
-        self._space, self._builder, self._jobs = space, builder, jobs
+        self._host, self._space, self._builder, self._jobs = host, space, builder, jobs
         self._build_timeout_s, self._progress = build_timeout_s, progress
-        self._runner: Worker | None = None
+        self._runners: Pool | None = None
         self._libraries: dict[str, Path] = {}
         self._warned: set[str] = set()
         self._next_save_s = 0.0
@@ -41,20 +49,17 @@ class Search(contextlib.ExitStack):
         self.found = Tuning("", "", "", "")
         self.path: Path | None = None
 
-    def time_with(self, runner: Runner, timeout_s: float, found: Tuning, path: Path) -> None:
+    def time_with(self, runners: Pool, timeout_s: float, found: Tuning, path: Path) -> None:
         """Make the search time what it builds, and keep the results at `path`."""
         self.found, self.path, self._timeout_s = found, path, timeout_s
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tirx-prof-")))
-        self._runner = Worker(pack(runner, "input_factory, call or check"))
-        self.callback(self._runner.stop)
+        self._runners = runners
         self.callback(lambda: None if self._is_saved else self._keep())
 
     def run(self, names: Sequence[str]) -> None:
         """Build and time the configs with these names, and record their trials."""
         started = time.monotonic()
-        if names and self._runner:
-            self._runner.start()
-        for done, trial in enumerate(self._trials(names, self._runner), 1):
+        for done, trial in enumerate(self._trials(names, self._runners), 1):
             self._record(trial)
             left_s = (time.monotonic() - started) / done * (len(names) - done)
             estimate = f"; about {left_s:.0f} s left" if self._jobs <= done < len(names) else ""
@@ -93,10 +98,10 @@ class Search(contextlib.ExitStack):
         return []
 
     def _ask_runner(self, names: Sequence[str]) -> Timing | Failure:
-        assert self._runner
-        self._runner.give(names, self._timeout_s * len(names), "time", self._builds(names), None)
-        answer: Timing | Failure = answers([self._runner])[0][2]
-        return answer
+        """Time these configs side by side, on one GPU."""
+        assert self._runners is not None
+        limit_s = self._timeout_s * len(names)
+        return _outcome(self._runners.call(limit_s, "time", *self._to_time(names, None, 0)))
 
     def _record_failures(self, trials: Iterable[Trial], passed: Status) -> bool:
         failed = [trial for trial in trials if trial.status != passed]
@@ -105,47 +110,53 @@ class Search(contextlib.ExitStack):
             self._say(f"{trial.label}: {trial.outcome()}")
         return bool(failed)
 
-    def _trials(self, names: Sequence[str], runner: Worker | None) -> Iterator[Trial]:
-        waiting, ready = collections.deque(names), collections.deque[Trial]()
-        service = pack(self._builder, "make_kernel") if names else b""
-        builders = [Worker(service) for _ in names[: self._jobs]]
-        workers = [*builders, runner] if runner else builders
-        for builder in builders:
-            self.callback(builder.stop)
-        while waiting or ready or any(worker.task for worker in workers):
-            for builder in (builder for builder in builders if builder.task is None):
-                if waiting:
-                    self._build(builder, waiting.popleft())
+    def _trials(self, names: Sequence[str], runners: Pool | None) -> Iterator[Trial]:
+        if not names:
+            return
+        service, to_run = pack(self._builder, "make_kernel"), self._runners is not None
+        builders = self._host.builders(service, min(self._jobs, len(names)))
+        for name in names:
+            trial, config = (
+                Trial(name, self._space.label(name), "failed"),
+                self._space.configs[name],
+            )
+            builders.submit(trial, self._build_timeout_s, "build", trial, config, to_run)
+        pools, ready = [builders], collections.deque[Trial]()
+        if runners is not None:
+            pools.append(runners)
+            for _ in runners.workers:  # so that they load while the first configs compile
+                runners.submit(None, START_S, "describe_case")
+        for pool, trial, answer in answers(pools):
+            if pool is builders:
+                built = self._built(trial, answer)
+                if runners is not None and built.status == "built":
+                    ready.append(built)
                 else:
-                    builder.stop()
-            if runner and ready and runner.task is None:
-                trial = ready.popleft()
-                builds = self._builds([trial.config])
-                running = sum(builder.is_running for builder in builders)
-                runner.give(trial, self._timeout_s, "time", builds, _ROUNDS_ALONE, running)
-            for worker, trial, answer in answers(workers):
-                if worker is runner:
-                    yield self._timed(trial, answer)
-                elif isinstance(answer, WorkerLost):
-                    detail = f"while building: {answer.detail}"
-                    yield dataclasses.replace(answer, status="failed", detail=detail).ending(trial)
-                elif runner and answer.status == "built":
-                    ready.append(answer)
-                else:
-                    yield answer
-        for builder in builders:
-            builder.stop()
+                    yield built
+            elif trial is not None:
+                yield self._timed(trial, _outcome(answer))
+            while runners is not None and ready and len(runners) < len(runners.workers):
+                built, running = ready.popleft(), sum(it.is_running for it in builders.workers)
+                arguments = self._to_time([built.config], _ROUNDS_ALONE, running)
+                runners.submit(built, self._timeout_s, "time", *arguments)
 
-    def _build(self, builder: Worker, name: str) -> None:
-        trial, target = Trial(name, self._space.label(name), "failed"), None
-        if self._runner:
-            target = self._libraries[name] = self._folder / f"{len(self._libraries)}.so"
-        builder.give(
-            trial, self._build_timeout_s, "build", trial, self._space.configs[name], target
-        )
+    def _built(self, trial: Trial, answer: tuple[Trial, bytes | None] | WorkerLost) -> Trial:
+        """A builder's trial. Its build is kept here, so that it outlives the builder's node."""
+        if isinstance(answer, WorkerLost):
+            lost, detail = Failure.of_worker(answer), f"while building: {answer.detail}"
+            return dataclasses.replace(lost, status="failed", detail=detail).ending(trial)
+        trial, pickled = answer
+        if pickled is not None:
+            self._libraries[trial.config] = self._folder / str(len(self._libraries))
+            self._libraries[trial.config].write_bytes(pickled)
+        return trial
 
-    def _builds(self, names: Sequence[str]) -> dict[str, tuple[Any, Path]]:
-        return {name: (self._space.configs[name], self._libraries[name]) for name in names}
+    def _to_time(
+        self, names: Sequence[str], rounds: int | None, builders: int
+    ) -> tuple[object, ...]:
+        """The arguments of `Runner.time`. On this machine, we and our builders share its GPU."""
+        builds = {n: (self._space.configs[n], self._libraries[n].read_bytes()) for n in names}
+        return builds, rounds, 0 if self._host.is_remote else 1 + builders
 
     def _timed(self, trial: Trial, timing: Timing | Failure) -> Trial:
         if isinstance(timing, Failure):
@@ -172,6 +183,10 @@ class Search(contextlib.ExitStack):
     def _say(self, message: str) -> None:
         if self._progress:
             print(text.printable(message), file=sys.stderr, flush=True)
+
+
+def _outcome(answer: Timing | Failure | WorkerLost) -> Timing | Failure:
+    return Failure.of_worker(answer) if isinstance(answer, WorkerLost) else answer
 
 
 def within(found: Tuning, space: Space) -> Tuning:

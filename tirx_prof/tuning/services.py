@@ -1,31 +1,28 @@
-"""What the workers of a search do: several build, and one has the GPU."""
+"""What the workers of a search do: several build, and one has each GPU."""
 
 import dataclasses
 import hashlib
-import importlib
 import pickle
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-import tvm_ffi
 
-from tirx_prof.codegen import ir
 from tirx_prof.codegen.arch import limits
 from tirx_prof.codegen.artifact import Artifact
 from tirx_prof.codegen.resources import KernelResources
+from tirx_prof.codegen.tvm_settings import TvmSettings
 from tirx_prof.kernels import scratch
 from tirx_prof.probes.build import build
-from tirx_prof.support import tvm_packages
 from tirx_prof.support.errors import DataWarning, SharedMemoryError
 from tirx_prof.timing.benchmark import Benchmark
 from tirx_prof.timing.check import Check, WrongOutputError
 from tirx_prof.timing.inputs import InputFactory, make_case
 from tirx_prof.timing.monitor import gpu_warnings
 from tirx_prof.timing.protocol import Protocol
+from tirx_prof.tuning import store
 from tirx_prof.tuning.results import Failure, Trial
 from tirx_prof.tuning.space import kernel_for
 
@@ -47,17 +44,23 @@ class Builder:
     make_kernel: Callable[..., Any]
     arch: str
     allow_spills: bool
+    settings: TvmSettings  # the caller's, as a node has an environment of its own
 
     def start(self) -> None:
         """Do nothing; a builder needs no preparation."""
 
-    def build(self, trial: Trial, config: Any, target: Path | None) -> Trial:
-        """Compile a config and return its trial. A build that may run is written to `target`."""
+    def build(self, trial: Trial, config: Any, to_run: bool) -> tuple[Trial, bytes | None]:
+        """Compile a config; returns its trial, and the pickled build if it may and is `to_run`."""
+        trial, built = self._judge(trial, config)
+        return trial, pickle.dumps(built) if to_run and built else None
+
+    def _judge(self, trial: Trial, config: Any) -> tuple[Trial, Artifact | None]:
         try:
-            built, code = build_config(self.make_kernel, config, self.arch)
+            with self.settings.pinned():
+                built, code = build_config(self.make_kernel, config, self.arch)
         except Exception as error:  # the author's own, for a config that makes no sense
             too_large = isinstance(error, SharedMemoryError)
-            return Failure.of("does not fit" if too_large else "failed", error).ending(trial)
+            return Failure.of("does not fit" if too_large else "failed", error).ending(trial), None
         kernels = list(built.resources.values())
         trial = dataclasses.replace(
             trial,
@@ -68,14 +71,11 @@ class Builder:
         )
         for kernel in kernels:
             if why := _misfit(kernel):
-                return Failure("does not fit", why).ending(trial)
+                return Failure("does not fit", why).ending(trial), None
             if kernel.spill_store_bytes and not self.allow_spills:
-                return Failure("spills", f"{kernel.spill_store_bytes} bytes a thread").ending(trial)
-        if target is not None:
-            built.executable.export_library(str(target))
-            rest = dataclasses.replace(built, executable=None, _tag=None)
-            target.with_suffix(".rest").write_bytes(pickle.dumps((tvm_packages.loaded(), rest)))
-        return trial
+                spilled = f"{kernel.spill_store_bytes} bytes a thread"
+                return Failure("spills", spilled).ending(trial), None
+        return trial, built
 
 
 def _misfit(kernel: KernelResources) -> str | None:
@@ -97,7 +97,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Runner:
-    """The service of the worker that has the GPU: it checks and times builds."""
+    """The service of a worker that has a GPU: it checks and times builds."""
 
     gpu_index: int
     input_factory: InputFactory
@@ -116,10 +116,14 @@ class Runner:
         trivial = Benchmark({"ones": lambda _: torch.ones(1, device="cuda")})
         trivial.run(dataclasses.replace(self.protocol, repeat=1))
 
+    def describe_case(self) -> str:
+        """The types, shapes and strides of a case."""
+        return store.describe_case(make_case(self.input_factory)[0])
+
     def time(
-        self, builds: Mapping[str, tuple[Any, Path]], rounds: int | None, builders: int = 0
+        self, builds: Mapping[str, tuple[Any, bytes]], rounds: int | None, idle: int
     ) -> Timing | Failure:
-        """Time builds side by side. `builders` processes of the search may also hold contexts."""
+        """Time pickled builds side by side. `idle` processes of the search may hold contexts."""
         protocol, load = dataclasses.replace(self.protocol, rounds=rounds), self.protocol.load
         funcs = {name: self._bound(*build) for name, build in builds.items()}
         try:
@@ -129,15 +133,12 @@ class Runner:
             if isinstance(error, WrongOutputError):
                 return Failure("wrong", error.detail)
             return Failure.of("failed", error)
-        gpu = result["gpu"] | {"processes": result["gpu"]["processes"] - 1 - builders}
+        gpu = result["gpu"] | {"processes": result["gpu"]["processes"] - idle}
         notes = [
             note for note in result["warnings"] if note not in gpu_warnings(result["gpu"], load)
         ]
         return Timing(result["impls"], warnings=(*notes, *gpu_warnings(gpu, load)))
 
-    def _bound(self, config: Any, library: Path) -> Callable[[Any], Any]:
-        package, rest = pickle.loads(library.with_suffix(".rest").read_bytes())
-        importlib.import_module(package.module)  # the one that built it
-        ir.load_cuda_runtime()
-        built = dataclasses.replace(rest, executable=tvm_ffi.load_module(str(library)))
+    def _bound(self, config: Any, pickled: bytes) -> Callable[[Any], Any]:
+        built = pickle.loads(pickled)
         return lambda case: self.call(built, config, case)

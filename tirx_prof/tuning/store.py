@@ -18,6 +18,7 @@ from tirx_prof.codegen.toolchain import find_toolchain
 from tirx_prof.codegen.tvm_settings import TvmSettings, settings_for_rebuild
 from tirx_prof.support.errors import DataWarning, Error
 from tirx_prof.tuning.results import Trial, Tuning, load_tuning
+from tirx_prof.workers.cluster import NODE_LOST
 
 _KEY_VERSION = 1  # raise it when the results of earlier releases no longer hold
 
@@ -35,11 +36,11 @@ def path_for(blank: Tuning, functions: Iterable[Any]) -> Path:
 
 
 def is_settled(trial: Trial, timeout_s: float, build_timeout_s: float) -> bool:
-    """Whether a trial would end the same way again: not with another time limit, or more memory."""
+    """Whether a trial would end the same way again: not with another limit, memory or node."""
     if trial.timeout_s is not None:
         limit_s = timeout_s if trial.status == "hung" else build_timeout_s
         return math.isclose(trial.timeout_s, limit_s, rel_tol=1e-5)
-    return not trial.out_of_memory
+    return not trial.out_of_memory and NODE_LOST not in trial.detail
 
 
 def recall(path: Path) -> Tuning | None:

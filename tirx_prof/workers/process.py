@@ -1,10 +1,7 @@
-"""Processes that may crash or hang without harm to the one that gives them work."""
+"""A process that may crash or hang without harm to the one that gives it work."""
 
 import contextlib
-import io
 import json
-import linecache
-import marshal
 import math
 import multiprocessing
 import os
@@ -15,17 +12,16 @@ import sys
 import tempfile
 import threading
 import time
-import types
 from collections.abc import Sequence
+from dataclasses import dataclass
 from multiprocessing import connection
-from typing import Any
-
-import cloudpickle
+from typing import Literal
 
 from tirx_prof.support.errors import BenchError
-from tirx_prof.tuning.results import OUT_OF_MEMORY, Failure
+from tirx_prof.workers.packing import unpack
 
-_START_S = 600.0
+START_S = 600.0
+OUT_OF_MEMORY = "out of memory"  # CUDA's error string; torch and TVM give that error no type
 _IN_WORKER = "TIRX_PROF_WORKER"
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -33,81 +29,101 @@ _PROGRAM = (
 )
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the file names of code, by which TVMScript finds a kernel's source."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.CodeType):
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
-
-
-def pack(value: Any, what: str) -> bytes:
-    """Pickle a value for a worker, even a lambda or a notebook's code. `what` is for errors."""
-    packed = io.BytesIO()
-    try:
-        _Pickler(packed).dump(value)
-    except Exception as error:  # each type refuses in its own way
-        raise BenchError(f"{what} cannot be sent to another process: {error}") from None
-    return packed.getvalue()
-
-
-class WorkerLost(Failure):
+@dataclass(frozen=True)
+class WorkerLost:
     """Stands for the answer of a worker that died, or was killed for taking too long."""
 
+    status: Literal["crashed", "hung"]
+    detail: str
+    timeout_s: float | None = None
+    out_of_memory: bool = False
+    with_node: bool = False  # its node may have died, so the task may be free of blame
 
-class Worker:
+
+class StartError(BenchError):
+    """A worker's process ended before its service was ready."""
+
+    def __init__(self, lost: WorkerLost) -> None:
+        super().__init__(f"a worker cannot start: {lost.detail}")
+        self.lost = lost
+
+
+def first_line(error: BaseException) -> str:
+    """An exception in one line, with its type unless it is one of ours."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    detail = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])[:300]
+    is_ours = type(error).__module__.startswith("tirx_prof")
+    return detail if is_ours else f"{type(error).__name__}: {detail}"
+
+
+def refuse_in_worker() -> None:
+    """Raise if this process is a worker, whose own workers would multiply without end."""
+    if os.environ.get(_IN_WORKER):
+        raise BenchError(
+            "a worker imports the module that defines the kernel, and that starts a search "
+            "itself; move the search into a function or another module"
+        )
+
+
+class Process:
     """Calls a packed object's methods in a process that starts when needed, and again once lost.
 
-    The object's `start` runs first, outside any time limit; if it fails, that is an error.
+    The object's `start` runs first, outside any request's time limit. Its failure is an error.
     """
 
     def __init__(self, service: bytes) -> None:
-        if os.environ.get(_IN_WORKER):
-            raise BenchError(
-                "a worker imports the module that defines the kernel, and that starts a search "
-                "itself; move the search into a function or another module"
-            )
+        refuse_in_worker()
         self._service = service
         self._process: subprocess.Popen[bytes] | None = None
         self._started = False
-        self.task: Any = None
+        self._request: bytes | None = None
 
     @property
     def is_running(self) -> bool:
         """Whether the worker has a process."""
         return self._process is not None
 
-    def give(self, task: Any, limit_s: float, method: str, *arguments: Any) -> None:
-        """Start a call of the object's `method`. `task` comes back with the answer."""
-        self.task, self._limit_s = task, limit_s
-        self._request = pack((method, arguments), "a config")
-        self.start()
-        if self._started:
-            self._send(self._request, limit_s)
+    def is_ready(self) -> bool:
+        """True, as a request can wait for the process to start."""
+        return True
 
-    def answer(self) -> tuple[Any, Any] | None:
-        """The task and its result or `WorkerLost`; None while the call still runs."""
+    def give(self, request: bytes, limit_s: float) -> None:
+        """Start a call: `request` is a method's name and its arguments, packed."""
+        self._request, self._limit_s = request, limit_s
+        self._start()
+        if self._started:
+            self._send(request, limit_s)
+
+    def answer(self) -> bytes | WorkerLost | None:
+        """The call's pickled result, or why there is none; None while it still runs."""
+        result: bytes | WorkerLost
         try:
             if self._pipe.poll():
-                result = pickle.loads(self._pipe.recv_bytes())
+                result = self._pipe.recv()
             elif time.monotonic() < self._deadline:
                 return None
             else:
-                limit_s = self._limit_s if self._started else _START_S
+                limit_s = self._limit_s if self._started else START_S
                 result = WorkerLost("hung", f"no answer in {limit_s:g} s", timeout_s=limit_s)
         except (EOFError, OSError):
             result = self._cause_of_death()
         if isinstance(result, WorkerLost):
             self.stop()
         if not self._started:
-            if result is not None:
-                raise BenchError(f"the search cannot start: {result.detail}")
+            if isinstance(result, WorkerLost):
+                raise StartError(result)
             self._started = True
-            self._send(self._request, self._limit_s)
+            self._send(self._request or b"", self._limit_s)
             return None
-        task, self.task = self.task, None
-        return task, result
+        self._request = None
+        return result
+
+    @staticmethod
+    def wait(workers: Sequence["Process"]) -> None:
+        """Wait until a busy one of these workers has something to say, or its time is up."""
+        busy = [worker for worker in workers if worker._request is not None]
+        left_s = min((worker._deadline for worker in busy), default=math.inf) - time.monotonic()
+        connection.wait([worker._pipe for worker in busy], min(max(left_s, 0), 60))
 
     def stop(self) -> None:
         """End the process with all that it started, and so any kernel that it runs."""
@@ -120,8 +136,7 @@ class Worker:
             self._log.close()
             self._scratch.cleanup()
 
-    def start(self) -> None:
-        """Start the process if there is none, so that it loads ahead of its first task."""
+    def _start(self) -> None:
         if self._process is not None:
             return
         self._pipe, theirs = multiprocessing.Pipe()
@@ -138,12 +153,7 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        cells = {
-            name: entry
-            for name, entry in list(linecache.cache.items())
-            if len(entry) == 4 and entry[1] is None  # source that is in no file
-        }
-        self._send(pickle.dumps((cells, self._service)), _START_S)
+        self._send(self._service, START_S)
 
     def _send(self, message: bytes, limit_s: float) -> None:
         with contextlib.suppress(OSError):  # `answer` finds it dead
@@ -164,31 +174,20 @@ class Worker:
         return WorkerLost("crashed", detail, out_of_memory=OUT_OF_MEMORY in detail)
 
 
-def answers(workers: Sequence[Worker]) -> list[tuple[Worker, Any, Any]]:
-    """Wait until at least one busy worker answers; returns each with its task and result."""
-    busy = [worker for worker in workers if worker.task is not None]
-    while True:
-        left_s = min((worker._deadline for worker in busy), default=math.inf) - time.monotonic()
-        connection.wait([worker._pipe for worker in busy], min(max(left_s, 0), 60))
-        if found := [(worker, *answer) for worker in busy if (answer := worker.answer())]:
-            return found
-
-
 def serve(descriptor: int, parent: int) -> None:
     """The main loop of a worker process. An exception ends it, as CUDA may be beyond repair."""
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     pipe = connection.Connection(descriptor)
     try:
-        cells, packed = pickle.loads(pipe.recv_bytes())
-        linecache.cache.update(cells)
-        service = pickle.loads(packed)
+        service = unpack(pipe.recv_bytes())
         service.start()
-        pipe.send(None)
+        pipe.send(b"")
         while True:
-            method, arguments = pickle.loads(pipe.recv_bytes())
-            pipe.send(getattr(service, method)(*arguments))
+            method, arguments = unpack(pipe.recv_bytes())
+            pipe.send(pickle.dumps(getattr(service, method)(*arguments)))
     except Exception as error:
-        pipe.send(WorkerLost.of("crashed", error))
+        detail = first_line(error)
+        pipe.send(WorkerLost("crashed", detail, out_of_memory=OUT_OF_MEMORY in detail))
 
 
 def _end_with(parent: int) -> None:

@@ -1,0 +1,1 @@
+"""Worker processes that may crash or hang, on this machine or on a Ray cluster."""
