@@ -108,16 +108,16 @@ def _with_cubin(image: bytes, compilation: Compilation) -> bytes:
     """A saved CUDA module with machine code. Without a driver, TVM saves the source instead.
 
     After its size and the tree of imports, the image ends in the module's kind and bytes. Those
-    hold a format, a table of kernels, and the code. Each string follows its length.
+    begin with a format, a table of kernels, and the code. Each string follows its length.
     """
-    if image.endswith(_sized(compilation.cubin)):
+    if _sized(compilation.cubin) in image:
         return image
     kind, source = _sized(b"cuda"), _sized(compilation.cuda.encode())
     start = image.index(kind) + len(kind)
     module = image[start + 8 :]
-    if not (module.startswith(kind) and module.endswith(source)):
+    if not (module.startswith(kind) and source in module):
         raise Error("this release of TVM saves its CUDA modules in an unknown form")
-    module = _sized(b"cubin") + module[len(kind) : -len(source)] + _sized(compilation.cubin)
+    module = _sized(b"cubin") + module[len(kind) :].replace(source, _sized(compilation.cubin))
     return _sized(image[8:start] + _sized(module))
 
 
