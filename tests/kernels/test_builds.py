@@ -36,11 +36,12 @@ if sys.argv[1:]:
 print(whole_builds.key_for("x"))
 """
 STANDALONE = """
-import sys
+import ctypes, sys
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 load_nvidia_dynamic_lib("cudart")
 import tvm
+ctypes.CDLL(f"{tvm.__path__[0]}/lib/libtvm_runtime_cuda.so")
 library = tvm.runtime.load_module(sys.argv[1])
 a, b = (np.random.randn(n, 4096).astype("float16") for n in (72, 136))
 tensors = [tvm.runtime.tensor(it, tvm.cuda()) for it in (a, b, np.zeros((72, 136), "float16"))]
