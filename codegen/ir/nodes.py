@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import tvm_ffi
 
@@ -16,10 +16,17 @@ Stmt = Any
 Buffer = Any
 PrimFunc = Any
 IRModule = Any
+ResultT = TypeVar("ResultT")
 
 DEVICE_ENTRY = "tirx.device_entry"
 DYNAMIC_SHARED_BYTES = "tirx.dyn_smem_bytes"  # the key of an AttrStmt, in apache-tvm only
 _INT64_ARRAY_ELEMENT = 17  # TVMStructFieldKind::kInt64ArrayElem
+_MOST_REMEMBERED = 1 << 14
+
+
+def per_statement(function: Callable[[Stmt], ResultT]) -> Callable[[Stmt], ResultT]:
+    """Remember a function's results. Statements never change, and each look into one is slow."""
+    return functools.update_wrapper(functools.lru_cache(_MOST_REMEMBERED)(function), function)
 
 
 @functools.cache
@@ -66,6 +73,7 @@ def call_name(value: Expr) -> str:
     return str(adapter.RENAMED_OPS.get(name, name))
 
 
+@per_statement
 def op_name(statement: Stmt) -> str:
     """The name of the op that a statement calls, or ""."""
     return call_name(statement.value) if isinstance(statement, adapter.Evaluate) else ""
@@ -75,12 +83,19 @@ def constant(value: Expr) -> int | None:
     """The value of an integer expression that is known while compiling."""
     if isinstance(value, int):
         return value
+    if isinstance(value, adapter.IntImm):
+        return int(value.value)
     simplified = adapter.tvm.sym.Analyzer().simplify(value)
     return int(simplified.value) if isinstance(simplified, adapter.IntImm) else None
 
 
 def blocks_of(statement: Stmt) -> list[Stmt]:
     """The statements directly inside a statement."""
+    return _blocks(statement).copy()
+
+
+@per_statement
+def _blocks(statement: Stmt) -> list[Stmt]:
     if isinstance(statement, adapter.SeqStmt):
         return list(statement.seq)
     if isinstance(statement, adapter.IfThenElse):
@@ -94,7 +109,7 @@ def blocks_of(statement: Stmt) -> list[Stmt]:
 def with_blocks(statement: Stmt, blocks: list[Stmt]) -> Stmt:
     """A statement with other statements inside it; the inverse of `blocks_of`."""
     s = statement
-    if all(new.same_as(old) for new, old in zip(blocks, blocks_of(s), strict=True)):
+    if all(new is old or new.same_as(old) for new, old in zip(blocks, _blocks(s), strict=True)):
         return s
     if isinstance(s, adapter.SeqStmt):
         return sequence(*blocks)
@@ -144,9 +159,10 @@ def sequence(*statements: Stmt) -> Stmt:
 
 def walk(statement: Stmt) -> Iterator[Stmt]:
     """A statement and all statements within it, in the order of the source."""
-    yield statement
-    for block in blocks_of(statement):
-        yield from walk(block)
+    pending = [statement]
+    while pending:
+        yield (statement := pending.pop())
+        pending += reversed(_blocks(statement))
 
 
 def transform(statement: Stmt, rewrite: Callable[[Stmt], Stmt]) -> Stmt:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tirx_prof.analysis import gains, rules
+from tirx_prof.analysis.agreement import compare_waits, describe_agreement
 from tirx_prof.analysis.evidence import Evidence
 from tirx_prof.analysis.finding import Finding
 from tirx_prof.analysis.launch import LaunchView, least, most
@@ -296,6 +297,8 @@ def _notes(view: LaunchView, choice: _Choice) -> Iterator[str]:
         yield "counters and samples are not used, as launches that differ have this name"
     if view.launch.slowdown:
         yield f"the probes' overhead in its replay: {view.launch.slowdown}"
+    if choice.index == 0 and (examination := view.trace.examination):
+        yield from describe_agreement(compare_waits(view, examination.sampled_waits))
     if (it := view.launch.disturbance) and it.method:
         yield f"{it.method}; --max-overhead sets the limit"
     if (it := view.launch.disturbance) and it.plain.spill_bytes:

@@ -152,12 +152,18 @@ class CounterTracks:
 
 @dataclass(frozen=True)
 class SampledWait:
-    """The share of a role's PC samples in a region's wait, in the build without probes."""
+    """A wait's share of the PC samples of the warps that come to it, in the build without probes.
 
-    role: str
-    region: str
+    Attributes:
+        regions: The wait's; several if samples cannot tell them apart.
+        groups: The lanes of a block that lie in those warps.
+        samples: All that those warps have.
+    """
+
+    regions: tuple[str, ...]
+    groups: tuple[int, ...]
     share: float
-    role_samples: int
+    samples: int
 
 
 @dataclass(frozen=True)

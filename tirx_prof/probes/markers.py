@@ -45,6 +45,7 @@ def misuse(message: str) -> Error:
     return ir.kernel_error(MarkerError, message)
 
 
+@ir.per_statement
 def marker_of(statement: Stmt) -> Marker | None:
     """The marker that a statement is, if it is one."""
     if ir.op_name(statement) != f"tirx.{_OP}":

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tirx_prof.analysis.diagnosis import wanted_experiments
-from tirx_prof.capture.examination import Examination, LoadWait
+from tirx_prof.capture.examination import Examination, LoadWait, SampledWait
 from tirx_prof.capture.model import Lanes, Launch, Trace
 from tirx_prof.capture.samples import Samples
 from tirx_prof.codegen.cubin import disassemble
@@ -74,6 +74,9 @@ class Collectors:
             waits = samples and self._try("waits for loads", self._load_waits, code, samples)
             facts = code and self._try("accesses and branches", measure_accesses, replay, code)
             trace = code and self._try("waits and blocks", self._probe, replay, plain)
+            sampled = (
+                trace and samples and self._try("the probes' error", self._sampled, plain, samples)
+            )
         accesses, branches, unjudged = facts or ((), (), ())
         load_waits, pipelined = waits or ((), True)
         entry = self._build.entry(kernel.symbol) if self._build else None
@@ -91,6 +94,7 @@ class Collectors:
             load_waits=load_waits,
             is_pipelined=pipelined,
             tracks=tracks or None,
+            sampled_waits=sampled or (),
             block_frames=entry.block_frames if entry else (),
             shared_frames=entry.shared_frames if entry else (),
         )
@@ -182,6 +186,9 @@ class Collectors:
         caveats = probes.whole.probed.caveats(probes.whole.compilation.ptx)
         self._notes += [" ".join(it.split()) for it in caveats]
         return probes.record(replay, selection.blocks, selection.max_overhead)
+
+    def _sampled(self, plain: KernelResources, samples: Samples) -> tuple[SampledWait, ...]:
+        return self._probed[_size(plain)].result().whole.sampled_waits(samples[0])
 
     def _without_lanes(self, replay: Replay, frames: tuple[Frame, ...]) -> Trace:
         launch = Launch(self._kernel.name, replay.shape.blocks, "block", frames=frames)

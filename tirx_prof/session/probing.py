@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tirx_prof.capture.examination import Shape
+from tirx_prof.capture.examination import SampledWait, Shape
+from tirx_prof.capture.instructions import KernelSamples
 from tirx_prof.capture.layouts import HEADER_WORDS, PREFIX_WORDS, Header
 from tirx_prof.capture.model import Array, ProbeOverhead, Slowdown, Trace
 from tirx_prof.codegen import ir
@@ -24,6 +25,7 @@ from tirx_prof.probes.recorders.record_buffer import RecordBuffer
 from tirx_prof.probes.recorders.sizing import check_blocks, choose_blocks, choose_capacity
 from tirx_prof.session.builds import Build, signatures_in
 from tirx_prof.session.replay import Replay
+from tirx_prof.session.sampled_waits import sampled_waits
 from tirx_prof.support.errors import MarkerError
 
 MOST_LANES = 1 << 16  # unless the user names the blocks
@@ -71,6 +73,12 @@ class ProbedKernel:
             dynamic_shared_bytes=self.dynamic_shared_bytes,
         )
         return probe_overhead(self.plan, self._plain, probed)
+
+    def sampled_waits(self, samples: KernelSamples) -> tuple[SampledWait, ...]:
+        """The shares that the plain build's samples give the waits that it has probes for."""
+        reach = self.probed.instrumented.reaches.get(self.plan.name)
+        warps_at = reach.warps_by_line() if reach else {}
+        return tuple(sampled_waits(samples, self.plan, self.probed.places, warps_at))
 
     def record(self, replay: Replay, blocks: Sequence[int] | None) -> Trace:
         """Replay the launch with probes; once more with larger buffers if records did not fit."""

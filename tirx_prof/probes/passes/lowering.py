@@ -22,6 +22,7 @@ from tirx_prof.probes.options import Share
 from tirx_prof.probes.passes.automatic import Marked
 from tirx_prof.probes.passes.early_reads import settle_barriers
 from tirx_prof.probes.passes.lanes import Lanes
+from tirx_prof.probes.passes.reach import Reach
 from tirx_prof.probes.passes.refusal import locate_kernels
 from tirx_prof.probes.passes.regions import RECORDED, Region, RegionWalker, most_records
 from tirx_prof.probes.passes.strategy import Body, Calls, Strategy
@@ -51,6 +52,7 @@ class Instrumented:
     regions: tuple[str, ...]
     roles: tuple[str, ...]
     kernels: tuple[KernelPlan, ...]
+    reaches: Mapping[str, Reach]  # by kernel, where the block's size is known
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ def instrument(
     roles = list(_names(markers, (Kind.ROLE,)))
     shared = _Shared(mode, regions, roles, marked, watchdog, for_replay, share)
     plans: list[KernelPlan] = []
+    reaches: dict[str, Reach] = {}
 
     def lower_entry(entry: DeviceEntry) -> Stmt:
         if not markers_in(entry.statement):
@@ -108,10 +111,11 @@ def instrument(
             )
         kernel = _Kernel(entry, len(plans), plain[entry.name], shared)
         plans.append(kernel.plan)
+        reaches.update({entry.name: kernel.reach} if kernel.reach else {})
         return kernel.launch()
 
     lowered = map_entries(module, lower_entry)
-    return Instrumented(lowered, regions, tuple(shared.roles), tuple(plans))
+    return Instrumented(lowered, regions, tuple(shared.roles), tuple(plans), reaches)
 
 
 class _Kernel:
@@ -128,6 +132,7 @@ class _Kernel:
         }
         leaders = marked.leaders.get(entry.name) if marked else None
         self._lanes = lanes = Lanes(entry, leaders, self._places)
+        self.reach = lanes.reach
         markers = [it for it in markers_in(entry.statement) if it.kind in RECORDED]
         sums = min(len(markers), MOST_IN_REGISTERS) if shared.mode == "summary" else 0
         self._state_words = _FIXED_STATE_WORDS + _STATE_WORDS_PER_SITE * sums

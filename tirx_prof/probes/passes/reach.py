@@ -15,6 +15,7 @@ from tirx_prof.codegen.arch import WARP_THREADS, WARPGROUP_THREADS
 from tirx_prof.codegen.ir import Expr, Stmt, thread_ids
 from tirx_prof.probes.passes.regions import is_jump
 from tirx_prof.probes.passes.statements import predicate_of
+from tirx_prof.support.frames import Frame
 
 
 class Unknown(Enum):
@@ -106,6 +107,15 @@ class Reach:
         found, self._path = self.value(expression), everyone
         return found
 
+    def warps_by_line(self) -> dict[tuple[Frame, ...], Array]:
+        """For each line of the source, with its callers, a mask of the warps that can reach it."""
+        firsts = self.threads[::WARP_THREADS]
+        found: dict[tuple[Frame, ...], Array] = {}
+        for statement, here in self.of.items():
+            if not isinstance(statement, ir.SeqStmt) and (frames := ir.frames(statement)):
+                found[frames] = np.logical_or.reduceat(here, firsts) | found.get(frames, False)
+        return found
+
     def _visit(self, statement: Stmt, path: _Path) -> Array:
         """Record who reaches a statement; returns the threads that surely jump out of it."""
         self._path = path
@@ -152,8 +162,14 @@ class Reach:
         if isinstance(statement, ir.Bind):
             self._values[statement.var] = self.value(statement.value)
         elif isinstance(statement, ir.BufferStore):
-            self._store(statement.buffer, self.value(statement.value))
+            if self._is_followed(statement.buffer):
+                self._store(statement.buffer, self.value(statement.value))
         elif (name := ir.op_name(statement)).startswith("tirx.ptx."):
+            first = (
+                getattr(statement.value.args[0], "source", None) if statement.value.args else None
+            )
+            if first is not None and "elect" not in name and not self._is_followed(first):
+                return
             arguments = list(statement.value.args)
             targets = [getattr(argument, "source", None) for argument in arguments[:2]]
             if name == "tirx.ptx.elect_sync" and targets[1] is not None:
@@ -164,14 +180,19 @@ class Reach:
                 known = self._values.get(targets[0], Unknown.UNIFORM)
                 self._values[targets[0]] = _join(known, *map(self.value, arguments[1:]))
 
+    def _is_followed(self, buffer: Any) -> bool:
+        """Whether a store to it can tell anything. An array of floats is each thread's own data."""
+        if buffer not in self._values and "float" in str(buffer.dtype) and not _is_scalar(buffer):
+            self._values |= {buffer: Unknown.VARYING} if ir.scope_of(buffer) == "local" else {}
+        return self._values.get(buffer) is not Unknown.VARYING
+
     def _store(self, buffer: Any, value: Value) -> None:
         """Track a store. A local scalar that is set once from the thread's index stays known."""
         if ir.scope_of(buffer) != "local":
             return
         self._written[buffer].append(self._path)
-        is_scalar = [ir.constant(extent) for extent in buffer.shape] == [1]
         is_once = buffer not in self._values and self._stores[buffer] <= 1
-        if is_scalar and is_once and _join(value) is not Unknown.UNIFORM:
+        if is_once and _is_scalar(buffer) and _join(value) is not Unknown.UNIFORM:
             self._values[buffer] = value
         else:
             self._values[buffer] = _join(self._values.get(buffer, Unknown.UNIFORM), value)
@@ -250,6 +271,10 @@ class Reach:
             return np.asarray(values.take(first + lanes % WARP_THREADS, mode="clip"))
 
         return _apply(fetch, self.value(source), self.value(lane))
+
+
+def _is_scalar(buffer: Any) -> bool:
+    return [ir.constant(extent) for extent in buffer.shape] == [1]
 
 
 def _nearest(statement: Stmt) -> Iterator[Stmt]:

@@ -172,6 +172,7 @@ def _leaves_iteration(statement: Stmt) -> bool:
     return isinstance(statement, ir.Break | ir.Continue) or ir.op_name(statement) in jumps
 
 
+@ir.per_statement
 def is_jump(statement: Stmt) -> bool:
     """Whether a statement is a `break`, a `continue` or a `return`."""
     return _returns(statement) or _leaves_iteration(statement)

@@ -44,11 +44,17 @@ _LOOP = re.compile(r"\b(for|while)\s*\(")
 _MOST_IN_A_WAIT = 8  # statements of inline CUDA
 
 
+@ir.per_statement
 def wait_kind(statement: Stmt) -> SiteKind | None:
     """What a simple statement, or a loop that only polls, waits for."""
     if isinstance(statement, ir.While):
         return polled(statement)
     return None if ir.blocks_of(statement) else _first_wait(_words(statement))
+
+
+def wait_kind_of_cuda(line: str) -> SiteKind | None:
+    """What a line of TVM's generated CUDA waits for."""
+    return _first_wait(line.replace(".", "_"))
 
 
 def wait_in_condition(statement: Stmt) -> SiteKind | None:
@@ -87,7 +93,8 @@ def drains_wgmma(statement: Stmt) -> bool:
     return is_wait and ir.constant(statement.value.args[0]) == 0
 
 
-def work_of(statement: Stmt) -> set[Work]:
+@ir.per_statement
+def work_of(statement: Stmt) -> frozenset[Work]:
     """Whether the statement itself, apart from those within it, loads, multiplies or stores."""
     found = {work for work, pattern in _WORK.items() if re.search(pattern, _words(statement))}
     if is_tile_primitive(statement):
@@ -99,7 +106,7 @@ def work_of(statement: Stmt) -> set[Work]:
             found.add(Work.READS_TMEM)
     elif isinstance(statement, ir.BufferStore) and _is_global(statement.buffer):
         found.add(Work.STORES)
-    return found
+    return frozenset(found)
 
 
 def writes_tmem(statement: Stmt) -> bool:
@@ -180,6 +187,7 @@ def arrival_kind(statement: Stmt, in_cluster: bool, in_pair: bool = False) -> Si
     return SiteKind.MBARRIER_ARRIVAL if is_commit(statement) else None
 
 
+@ir.per_statement
 def predicate_of(statement: Stmt) -> Expr | None:
     """The `pred=` of a PTX instruction."""
     if not ir.op_name(statement).startswith("tirx.ptx."):
@@ -268,6 +276,7 @@ def _first_wait(words: str) -> SiteKind | None:
     return next((kind for kind, pattern in _WAITS.items() if re.search(pattern, words)), None)
 
 
+@ir.per_statement
 def _words(statement: Stmt) -> str:
     """The ops of the statement itself, each with its modifiers or its inline code."""
     if is_tile_primitive(statement):

@@ -18,7 +18,7 @@ from tirx_prof.probes.passes.strategy import RECORD_KINDS, Body, Calls
 from tirx_prof.probes.recorders.staging import Staging, find_staging
 
 MOST_IN_REGISTERS = 32  # sites of a kernel
-_FEWEST_REGISTERS = 14  # for each thread's sums, even if it has none to spare
+_FEWEST_REGISTERS = 12  # for each thread's sums, even if it has none to spare
 _REGISTERS_PER_SM, _MOST_REGISTERS, _OTHER_PROBE_REGISTERS = 65536, 255, 8
 
 

@@ -39,9 +39,8 @@ TIRX_PROF_INLINE uint32_t thread_in_block() {
 
 struct Stamp {
   uint64_t cycles, ns;
-  uint32_t sm;
 
-  static TIRX_PROF_INLINE Stamp now() { return {read_cycles(), read_ns(), read_sm()}; }
+  static TIRX_PROF_INLINE Stamp now() { return {read_cycles(), read_ns()}; }
 };
 
 constexpr uint32_t PACKET_BYTES = 8 * PACKET_WORDS;
@@ -102,10 +101,10 @@ struct Lane {
       uint64_t* header = find_header();
       store_pair(header + HEADER_START_CYCLES, start.cycles, start.ns);
       if (counts_leaders) {
-        header[HEADER_START_SM] = start.sm;
+        header[HEADER_START_SM] = read_sm();
         atomicAdd(reinterpret_cast<unsigned long long*>(header + HEADER_LEADERS), 1ull);
       } else {
-        store_pair(header + HEADER_START_SM, start.sm, 1);
+        store_pair(header + HEADER_START_SM, read_sm(), 1);
       }
     }
     start_pending = false;
@@ -113,12 +112,9 @@ struct Lane {
 
   TIRX_PROF_INLINE void close(const Stamp& stamp, uint32_t records, uint32_t packets) {
     if (!end) return;
+    store_start(false);  // after a return in the prologue
     uint64_t* header = find_header();
-    if (start_pending) {
-      store_pair(header + HEADER_START_CYCLES, start.cycles, start.ns);
-      store_pair(header + HEADER_START_SM, start.sm, 1);
-    }
-    const uint64_t facts = uint64_t(role) << ROLE_SHIFT | uint64_t(stamp.sm) << END_SM_SHIFT;
+    const uint64_t facts = uint64_t(role) << ROLE_SHIFT | uint64_t(read_sm()) << END_SM_SHIFT;
     store_pair(header + HEADER_END_CYCLES, stamp.cycles, stamp.ns);
     store_pair(header + HEADER_WORDS_STORED, packets * PACKET_WORDS, facts | records);
   }
