@@ -7,6 +7,7 @@ survey that is interrupted goes on where it stopped.
 import argparse
 import collections
 import fnmatch
+import functools
 import importlib.util
 import json
 import os
@@ -23,7 +24,8 @@ from typing import Any
 import tirx_prof as tp
 from tirx_prof.capture.places import WAITS
 from tirx_prof.codegen import ir
-from tirx_prof.probes.options import MODES
+from tirx_prof.probes.options import MODES, ProbeOptions, Share
+from tirx_prof.session.splitting import MOST_REPLAYS
 from tirx_prof.support import text
 from tirx_prof.support.files import write_text
 from tirx_prof.support.job import say_on_stderr
@@ -54,6 +56,9 @@ def survey_module(name: str) -> Result:
         "summary": lambda it: _probes(tp.profile(it, "summary", True, arch)),
     }
     found = [{step: _attempt(run, kernel) for step, run in steps.items()} for kernel in kernels]
+    for kernel, it in zip(kernels, found, strict=True):
+        if all(it[mode].get("added_spill_bytes") for mode in MODES):
+            it["split"] = _attempt(functools.partial(_split, arch=arch), kernel)
     return {"arch": arch, "config": label, "functions": found}
 
 
@@ -96,6 +101,19 @@ def _probes(profiled: tp.Profiled) -> Result:
     }
 
 
+def _split(kernel: Any, arch: str) -> Result:
+    """Of the splits that `run` tries, the fewest replays whose probes add no spills; or 0."""
+
+    def spills(share: Share) -> bool:
+        options = ProbeOptions("summary", auto=True, share=share)
+        profiled = tp.Profiled(kernel, "summary", arch, (), (), options)
+        return bool(_probes(profiled)["added_spill_bytes"])
+
+    counts = (1 << power for power in range(1, MOST_REPLAYS.bit_length()))
+    fitting = (n for n in counts if not any(spills(Share(first, n)) for first in range(n)))
+    return {"replays": next(fitting, 0)}
+
+
 def _first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
@@ -123,14 +141,19 @@ def _run_apart(name: str, folder: Path, timeout_s: float) -> None:
 
 def outcome(result: Result) -> tuple[str, str]:
     """The worst that has happened to a module, and its cause."""
-    steps = [it[step] for it in result.get("functions", ()) for step in STEPS]
+    functions = result.get("functions", ())
+    steps = [step for it in functions for step in it.values()]
     for state in ("crashed", "unavailable", "refused"):
         if cause := next((it[state] for it in (result, *steps) if state in it), None):
             return state, cause
     spilling = [it for it in steps if it.get("added_spill_bytes")]
     if any(not any("spill" in warning for warning in it["warnings"]) for it in spilling):
         return "crashed", "the probes add spills, and no warning says so"
-    return "spills, with a warning" if spilling else "no added spills", ""
+    if replays := [it["split"]["replays"] for it in functions if "split" in it]:
+        if not all(replays):
+            return "spills", f"even in {MOST_REPLAYS} replays, and a warning says so"
+        return "no spills in several replays", f"it takes {max(replays)}"
+    return "no spills in one of the modes" if spilling else "no spills in either mode", ""
 
 
 def report(results: Mapping[str, Result]) -> str:
