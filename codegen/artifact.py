@@ -181,7 +181,11 @@ def build_artifact(
     if len(callback.compilations) != 1:
         raise CompileError(
             f"expected one CUDA module, but TVM made {len(callback.compilations)}; "
-            "device code starts at T.device_entry()"
+            + (
+                "all kernels need the same target and backend_config"
+                if callback.compilations
+                else "device code starts at T.device_entry()"
+            )
         )
     (compilation,) = callback.compilations
     functions = ir.functions(module)

@@ -229,8 +229,9 @@ def thread_axis(statement: Stmt) -> tuple[str, Expr, Expr] | None:
 
 
 def starts_kernel(statement: Stmt) -> bool:
-    """Whether a scope's body is device code. A `T.device_entry()` needs a launch for that."""
-    return bool(_launch(statement)) or nodes.is_attribute(statement, "tirx.device_scope")
+    """Whether a scope's body is device code."""
+    keys = (nodes.DEVICE_ENTRY, "tirx.device_scope")
+    return any(nodes.is_attribute(statement, key) for key in keys)
 
 
 def is_thread_id(statement: Stmt) -> bool:
@@ -273,12 +274,24 @@ def declared_shared_bytes(entry: Stmt) -> Expr | None:
 def with_shared_bytes(entry: Stmt, size_bytes: int) -> Stmt:
     """A kernel that is launched with this much dynamic shared memory."""
     s, launch = entry, _launch(entry)
-    if not launch:  # it is launched with as much as it allocates
-        room = decl_buffer([size_bytes], "uint8", "prof_shared", "shared.dyn")
-        return nodes.inside_scopes(s, lambda inner: nodes.sequence(AllocBuffer(room), inner))
+    if not launch:
+        return _with_allocation(entry, size_bytes)
     launch[_SHARED_BYTES] = const(size_bytes, "int64")
     attributes = {**dict(s.attrs.items()), _LAUNCH_FIELDS: list(launch)}
     return AttrStmt(s.op, [*launch.values()], s.body_params, attributes, s.body, None, s.loc)
+
+
+def _with_allocation(entry: Stmt, size_bytes: int) -> Stmt:
+    """A kernel without a `LaunchConfig` gets what it allocates, which it may do only once."""
+    allocations = (it for it in nodes.walk(entry) if isinstance(it, AllocBuffer))
+    own = next((it for it in allocations if nodes.scope_of(it.var) == "shared.dyn"), None)
+    alignment = 0 if own is None else own.var.data_alignment
+    room = Var("prof_shared", tirx.TensorType([size_bytes], "uint8", "shared.dyn", alignment))
+    if own is not None:
+        start = tirx.reinterpret(room.data, ty=own.var.data.ty)
+        view = ir.Bind(own.var, Call("tirx.decl_tensor", [start], ty_args=[own.var.ty]), own.loc)
+        entry = nodes.transform(entry, lambda it: view if it.same_as(own) else it)
+    return nodes.inside_scopes(entry, lambda inner: nodes.sequence(AllocBuffer(room), inner))
 
 
 def _launch(statement: Stmt) -> dict[str, Expr]:

@@ -1,8 +1,8 @@
 """The kernels within a PrimFunc, with their launch sizes and their threads' indices.
 
-A kernel starts at a `T.device_entry()` that declares its launch, by ids such as `T.thread_id` or by
-a `LaunchConfig`, or else where its outermost thread axis is opened. Code between a bare
-`T.device_entry()` and that runs on the host.
+A kernel starts at a `T.device_entry()`, or else where its outermost thread axis is opened. In
+apache-tvm, one that declares no id such as `T.thread_id` starts none, and what follows runs on the
+host.
 """
 
 import math

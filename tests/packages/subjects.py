@@ -39,6 +39,13 @@ def dynamic_shared(words):
     return buffer
 
 
+def own_dynamic_shared(words):
+    """In tvm_tirx a kernel without a LaunchConfig has no pool, and gets what it allocates."""
+    if IS_NEW:
+        return T.alloc_tensor(ty_args=[Tensor((words,), "float32", scope="shared.dyn")]).value
+    return dynamic_shared(words)
+
+
 def plain_compile(kernel):
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_90a"})
     if IS_NEW:
@@ -134,9 +141,10 @@ def bound_axes():
 
     @T.function
     def bound(A: Tensor((2, 64), "float32")):
+        T.device_entry()
         block = T.launch_thread("blockIdx.x", 2)
         thread = T.launch_thread("threadIdx.x", 64)
-        row = T.alloc_shared((64,), "float32")
+        row = own_dynamic_shared(64)
         row[thread] = A[block, thread]
         T.cuda.cta_sync()
         A[block, thread] = row[63 - thread]

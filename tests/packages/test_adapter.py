@@ -1,5 +1,7 @@
 """What the adapters serve. test_packages.py runs this file again, with TIRX_PACKAGE=tvm_tirx."""
 
+import pickle
+
 import pytest
 
 import tirx_prof as tp
@@ -91,6 +93,13 @@ def test_a_session_sees_the_programs_own_builds():
     assert "T.cuda.cta_sync()" in {it.frames[-1].text for it in build.origins.values()}
 
 
+def test_probes_get_shared_memory_beside_that_of_a_kernel_with_thread_axes():
+    profiled = auto(subjects.bound_axes())
+    plain, probed = (it.resources["bound_kernel"] for it in (profiled.plain, profiled.artifact))
+    assert probed.dynamic_shared_bytes > plain.dynamic_shared_bytes == 256
+    assert profiled.artifact.cuda.count("extern __shared__ __align__(64)") == 1
+
+
 @only_new
 def test_a_backend_config_reaches_the_compiler():
     config = {"cuda": {"nvrtc": ["-DOWN=1"], "ptxas": ["-O2"], "arch": "sm_100a"}}
@@ -130,10 +139,12 @@ def test_automatic_regions_on_the_gpu(torch, mode):
 
 
 @pytest.mark.gpu
-def test_thread_axes_on_the_gpu(torch):
+def test_thread_axes_and_a_library_on_the_gpu(torch):
     rows = torch.arange(128.0, device="cuda").view(2, 64)
     assert len(auto(subjects.bound_axes())(rows).events()["region"]) == 2
     assert rows[1, 0] == 127
+    pickle.loads(pickle.dumps(tp.build(subjects.bound_axes())))(rows)
+    assert rows[1, 0] == 64
 
 
 @pytest.mark.gpu
