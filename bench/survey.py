@@ -6,13 +6,14 @@ survey that is interrupted goes on where it stopped.
 
 import argparse
 import collections
+import contextlib
 import fnmatch
 import functools
 import importlib.util
 import json
+import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import time
 import warnings
@@ -33,8 +34,9 @@ from tirx_prof.support.terminal import run_program
 
 Result = dict[str, Any]
 STEPS = ("build", "check", *MODES)
-_ROOT = str(Path(__file__).parents[1])
-_INTERRUPTED = (-signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGINT)
+_INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM)
+_PROCESSES = multiprocessing.get_context("forkserver")
+_IMPORTED_ONCE = ["torch", "tirx_prof.session.profiling", "tirx_kernels.tirx_lite"]
 
 
 def survey_module(name: str) -> Result:
@@ -118,25 +120,21 @@ def _first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
-def _run_apart(name: str, folder: Path, timeout_s: float) -> None:
-    path = os.pathsep.join(filter(None, [_ROOT, os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, "-m", "bench.survey", str(folder), "--here", name]
-    try:
-        done = subprocess.run(
-            command,
-            env=os.environ | {"PYTHONPATH": path},
-            capture_output=True,
-            text=True,
-            timeout=timeout_s,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        write_text(folder / f"{name}.json", json.dumps({"crashed": f"over {timeout_s:g} s"}))
-    else:
-        if done.returncode and done.returncode not in _INTERRUPTED:
-            cause = f"exit code {done.returncode}: {done.stderr.strip()[-400:]}"
-            write_text(folder / f"{name}.json", json.dumps({"crashed": cause}))
-    say_on_stderr(f"surveyed {name}")
+def _write_result(name: str, file: Path) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        write_text(file, json.dumps(survey_module(name), indent=1))
+
+
+def _run_apart(name: str, file: Path, timeout_s: float) -> None:
+    process = _PROCESSES.Process(target=_write_result, args=(name, file), daemon=True)
+    process.start()
+    process.join(timeout_s)
+    code = process.exitcode
+    process.kill()
+    if code is None or (code < 0 and -code not in _INTERRUPTIONS):
+        cause = f"it took over {timeout_s:g} s" if code is None else f"it died of signal {-code}"
+        write_text(file, json.dumps({"crashed": cause}))
+    say_on_stderr(f"surveyed {name}" if file.exists() else f"{name} was interrupted")
 
 
 def outcome(result: Result) -> tuple[str, str]:
@@ -189,9 +187,6 @@ def _survey(flags: argparse.Namespace) -> int:
     if not importlib.util.find_spec("tirx_kernels"):
         raise tp.Error("the survey needs the package tirx-kernels: pip install tirx-kernels")
     folder: Path = flags.folder
-    if flags.here:
-        write_text(folder / f"{flags.here}.json", json.dumps(survey_module(flags.here), indent=1))
-        return 0
     from tirx_kernels.registry import kernel_index
 
     known, patterns = sorted(kernel_index()), flags.kernels or ["*"]
@@ -204,10 +199,11 @@ def _survey(flags: argparse.Namespace) -> int:
     except OSError as error:
         raise tp.Error(f"cannot make {folder}: {error.strerror}") from None
     files = {n: folder / f"{n}.json" for it in patterns for n in fnmatch.filter(known, it)}
+    _PROCESSES.set_forkserver_preload(_IMPORTED_ONCE)
     pool = ThreadPoolExecutor(flags.jobs)
     try:
         left = [name for name, file in files.items() if not file.exists()]
-        list(pool.map(lambda name: _run_apart(name, folder, flags.timeout), left))
+        list(pool.map(lambda name: _run_apart(name, files[name], flags.timeout), left))
     finally:
         pool.shutdown(cancel_futures=True)
     results = {name: _read(file) for name, file in files.items()}
@@ -229,7 +225,6 @@ def main() -> int:
     parser.add_argument("--kernels", nargs="+", metavar="NAME", help="or patterns: 'deepgemm*'")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--timeout", type=float, default=1800, help="seconds for each kernel")
-    parser.add_argument("--here", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     return run_program(lambda: _survey(flags))
 
