@@ -159,3 +159,18 @@ def misused():
         CudaProfiler().start(3)
 
     return misused
+
+
+def tiles_and_ranges():
+    """For tvm_tirx only: in a block of 32 x 4, the third row runs a tile instruction."""
+
+    @T.function
+    def tiles(A: Tensor((8,), "float32", layout="default")):
+        launch(1, (32, 4))
+        value = T.alloc_local((1,), "float32", layout="default")
+        token: T.uint32 = T.cuda.iket.range_start("all")
+        if T.cuda.thread_idx("y") == 2:
+            T.cuda.tile.apply("st.global.f32", A[0:1], value[0:1])
+        T.cuda.iket.range_end(token)
+
+    return tiles

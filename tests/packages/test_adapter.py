@@ -13,7 +13,7 @@ from tirx_prof.codegen.cubin import kernel_code
 from tirx_prof.session.builds import Builds
 
 pytestmark = pytest.mark.compiler
-only_new = pytest.mark.skipif(not subjects.IS_NEW, reason="apache-tvm has no backend_config")
+only_new = pytest.mark.skipif(not subjects.IS_NEW, reason="for tvm_tirx")
 STORE = "B[block % 8 * 256 + thread, block // 8] = "
 PROGRAM = """
 import torch
@@ -109,6 +109,14 @@ def test_a_backend_config_reaches_the_compiler():
     assert "--use_fast_math" not in built.flags
     assert built.ptxas_flags[-2:] == ("--register-usage-level=5", "-O2")
     assert built.cuda_lines("transpose_kernel")  # a rebuild has the same instructions
+
+
+@only_new
+def test_tile_instructions_and_iket_ranges_become_regions():
+    profiled = auto(subjects.tiles_and_ranges())
+    assert [it.kind for it in profiled.places] == ["iket", "tile"]
+    (plan,) = profiled._probed.instrumented.kernels
+    assert [(lane.thread, lane.work) for lane in plan.lanes] == [(64, ("stores",))]
 
 
 @only_new
