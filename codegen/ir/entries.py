@@ -22,7 +22,10 @@ _DEVICE_LAUNCH = 2  # CallingConv
 
 @dataclass(frozen=True)
 class DeviceEntry:
-    """One kernel of a PrimFunc. Its sizes are expressions that the host evaluates."""
+    """One kernel of a PrimFunc. Its sizes are expressions that the host evaluates.
+
+    `decorator` is the line of a `@txl.kernel`, which declares the launch; empty for other kernels.
+    """
 
     name: str
     statement: Stmt
@@ -30,6 +33,7 @@ class DeviceEntry:
     threads: Expr
     dynamic_shared_bytes: Expr
     in_cluster: bool
+    decorator: tuple[Frame, ...] = ()
 
     @property
     def extents(self) -> dict[str, Expr]:
@@ -49,7 +53,7 @@ class DeviceEntry:
     @property
     def grid_frames(self) -> tuple[Frame, ...]:
         """Where the source declares the grid."""
-        return self._declaration("blockIdx") or source.frames(self.statement)
+        return self._declaration("blockIdx") or source.frames(self.statement) or self.decorator
 
     @property
     def block_frames(self) -> tuple[Frame, ...]:
@@ -81,7 +85,7 @@ class DeviceEntry:
 
     def _declaration(self, axes: str) -> tuple[Frame, ...]:
         statement = adapter.launch_declaration(self.statement, axes)
-        return () if statement is None else source.frames(statement)
+        return () if statement is None else source.frames(statement) or self.decorator
 
 
 def is_entry(statement: Stmt) -> bool:
@@ -121,8 +125,9 @@ def device_entries(function_name: str, function: PrimFunc) -> list[DeviceEntry]:
     stem = function_name.replace(".", "_")
     if function.attrs.get("calling_conv") != _DEVICE_LAUNCH:  # TVM has not split it off yet
         stem += "_kernel"
+    decorator = source.frames(function) if is_lite(function) else ()
     return [
-        _describe(f"{stem}{f'_{index}' if index else ''}", statement)
+        _describe(f"{stem}{f'_{index}' if index else ''}", statement, decorator)
         for index, statement in enumerate(find(function.body))
     ]
 
@@ -184,7 +189,7 @@ def thread_ids(entry: Stmt, threads: Any) -> dict[Expr, Any]:
     return found
 
 
-def _describe(name: str, entry: Stmt) -> DeviceEntry:
+def _describe(name: str, entry: Stmt, decorator: tuple[Frame, ...]) -> DeviceEntry:
     shared_bytes = adapter.declared_shared_bytes(entry)
     if shared_bytes is None:
         allocations = (it for it in nodes.walk(entry) if isinstance(it, adapter.AllocBuffer))
@@ -202,6 +207,7 @@ def _describe(name: str, entry: Stmt) -> DeviceEntry:
         threads=threads,
         dynamic_shared_bytes=shared_bytes,
         in_cluster=nodes.constant(cluster) != 1,
+        decorator=decorator,
     )
 
 

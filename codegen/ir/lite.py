@@ -65,7 +65,7 @@ class _Tracer:
 
     def _call(self, frame: FrameType, *_: object) -> Any:
         code = frame.f_code
-        if _span_at(code.co_filename, code.co_firstlineno) is None:
+        if code.co_filename == __file__ or _span_at(code.co_filename, code.co_firstlineno) is None:
             return None
         if not self._scopes:
             _traced.add((code.co_filename, code.co_firstlineno))

@@ -83,6 +83,9 @@ def test_build_and_check_take_a_kernel_and_without_a_gpu_its_architecture():
     assert tp.build(phases("sm_100a")).arch == (gpu.arch if gpu else "sm_100a")
     (finding,) = (it for it in tp.check(phases()) if it.kind == "uncoalesced")
     assert "st.global.f32" in finding.frames[-1].text
+    (entry,) = ir.device_entries("phases", phases().func)
+    assert [it.text for it in entry.grid_frames] == ["@txl.kernel(warps=4, arch=arch, grid=64)"]
+    assert "test_lite.py" in entry.place
 
 
 def test_a_required_block_size_does_not_hide_a_kernels_name():

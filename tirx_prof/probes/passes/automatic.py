@@ -110,7 +110,7 @@ class _Marking:
         entry = self._entry.statement
         body = self._visit(ir.blocks_of(entry)[0])
         if not self._sites:
-            frames = ir.frames(entry)
+            frames = ir.frames(entry) or self._entry.decorator
             self._chosen[entry] = Place(self._entry.name, SiteKind.KERNEL, frames, automatic=True)
             body = ir.inside_scopes(body, lambda s: _around(s, self._chosen[entry]))
         return ir.with_blocks(entry, [body])
