@@ -62,8 +62,10 @@ class _End:
 
     def __init__(self, pipeline: Pipeline, phase: int) -> None:
         self._pipeline = pipeline
-        self._state = lang.PipelineState(pipeline.stages, phase)
-        self.stage = self._state.stage
+        with noted(Kind.END, pipeline._ring) as event:
+            self._state = lang.PipelineState(pipeline.stages, phase)
+            self.stage = self._state.stage
+            event.stage = self.stage.source
 
     def _noted(self, kind: Kind, amount: Expr = None) -> Any:
         return noted(kind, self._pipeline._ring, amount=amount, stage=self.stage.source)

@@ -6,6 +6,7 @@ from tvm.script import tirx as T
 
 from tirx_prof.codegen.arch import WARP_THREADS
 from tirx_prof.codegen.ir import Buffer, Expr
+from tirx_prof.kernels.hopper.checks import refusal
 from tirx_prof.kernels.hopper.threads import WHOLE_WARP
 from tirx_prof.kernels.hopper.wgmma import Accumulator
 from tirx_prof.support.integers import ceil_div
@@ -44,6 +45,7 @@ class ColumnValues:
 
     def __init__(self, vector: Buffer, first: Expr, lane: Expr, columns: int) -> None:
         self._lane, count = lane, ceil_div(columns, WARP_THREADS)
+        self._columns = count * WARP_THREADS
         self._values = T.alloc_local((count,), str(vector.dtype))
         for index in range(count):
             T.buffer_store(
@@ -52,6 +54,8 @@ class ColumnValues:
 
     def apply(self, accumulator: Accumulator, combine: Combine) -> None:
         """Replace each element by `combine(element, value)`."""
+        if accumulator.columns > self._columns:
+            raise refusal(f"the accumulator has {accumulator.columns} columns; load as many values")
         registers, value = accumulator.registers, T.alloc_local((1,), "float32")
         for column in (start + odd for start in range(0, accumulator.columns, 8) for odd in (0, 1)):
             own = T.Cast("float32", self._values[column // WARP_THREADS])

@@ -64,8 +64,8 @@ class Accumulator:
             *(Bound(a_row, a_rows, a_beyond), Bound(b_row, b_rows - self.columns + 1, b_beyond)),
         )
         layouts = () if a.dtype == FP8 else (int(a_transposed), int(b_transposed))
-        tiles = (a_tile, b_tile)
-        with noted(Kind.MMA, self.registers, amount=accumulate, tiles=tiles, bounds=bounds):
+        facts = {"tiles": (a_tile, b_tile), "operands": ((a.buffer, a.dtype), (b.buffer, b.dtype))}
+        with noted(Kind.MMA, self.registers, amount=accumulate, bounds=bounds, **facts):
             for k in range(0, depth, _depth(a.dtype)):
                 operands = (
                     a.descriptor(a_tile, *((k, a_row) if a_transposed else (a_row, k))),
@@ -80,7 +80,8 @@ class Accumulator:
         self._check_width(b.columns, is_part=is_anchored(b))
         _require_registers(a, b.rows // 4, f"a tile of {b.rows} rows")
         bounds = (tile_bound(b, b_tile),)
-        with noted(Kind.MMA, self.registers, amount=accumulate, tiles=(b_tile,), bounds=bounds):
+        facts = {"tiles": (b_tile,), "operands": ((a, b.dtype), (b.buffer, b.dtype))}
+        with noted(Kind.MMA, self.registers, amount=accumulate, bounds=bounds, **facts):
             for step in range(b.rows // WGMMA_DEPTH):
                 operands = (
                     *(a[4 * step + i] for i in range(4)),
@@ -136,9 +137,10 @@ class Accumulator:
             raise refusal(f"an accumulator is rounded to bfloat16 or float16, not to {dtype}")
         _require_registers(target, self.count // 2, f"an accumulator of {self.columns} columns")
         convert = T.ptx[f"cvt.rn.{PTX_TYPES[dtype]}x2.f32"]
-        for pair in range(self.count // 2):
-            low, high = self.registers[2 * pair], self.registers[2 * pair + 1]
-            T.evaluate(convert(target[pair], high, low))
+        with noted(Kind.PACK, target, amount=dtype):
+            for pair in range(self.count // 2):
+                low, high = self.registers[2 * pair], self.registers[2 * pair + 1]
+                T.evaluate(convert(target[pair], high, low))
 
     def _check_width(self, width: int, is_part: bool) -> None:
         if self.columns > _WIDEST:

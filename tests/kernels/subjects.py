@@ -51,9 +51,17 @@ def grouped_gemm(
         tile = hopper.TileOrder(m, T.ceildiv(n, width), block, blocks, 4, tile_rows=128, ends=ends)
         steps = T.ceildiv(k, 64)
 
-        if warp < 4:
-            hopper.set_registers(registers[0])  # first budget
-            if thread < (32 if has("many writers") else 1):
+        if warp < (5 if has("split warpgroup") else 4):
+            if not has("split warpgroup"):
+                hopper.set_registers(registers[0])  # first budget
+            elected = T.alloc_local((1,), "uint32")
+            if has("opaque writer"):
+                T.ptx.activemask.b32(elected[0])
+            if (
+                elected[0] == 1
+                if has("opaque writer")
+                else thread < (32 if has("many writers") else 1)
+            ):
                 writer = pipeline.writer()
                 while tile.valid():
                     for step in T.serial(steps, unroll=False):
@@ -66,22 +74,26 @@ def grouped_gemm(
                             a_map.load_tile(a_tiles, writer.stage, a_at, full)
                             b_map.load_tile(b_tiles, writer.stage, b_at, full)
                         else:
-                            writer.load((a_map, a_tiles, a_at), (b_map, b_tiles, b_at))  # load
+                            copies = T.meta_var([(a_map, a_tiles, a_at), (b_map, b_tiles, b_at)])
+                            writer.load(*copies[: 1 if has("b unfilled") else 2])  # load
                         if not has("writer stays"):
                             writer.advance()
                     tile.advance()
         else:
-            hopper.set_registers(registers[1])  # second budget
+            if not has("split warpgroup"):
+                hopper.set_registers(registers[1])  # second budget
             reader = pipeline.reader()
             sums = hopper.Accumulator(width * 2 if has("wide") else 32 if has("narrow") else own)
             own_warp = warp if has("warp") else warp - 4
             store = hopper.TileStore(c_map, staging, own_warp, thread % 32, own)  # new store
             row = warp // 4 * 64 if has("row") else (warp // 4 - 1) * 64
             while tile.valid():  # tiles
+                if has("new reader"):
+                    _ = pipeline.reader()  # new reader
                 if has("fill"):
                     sums.fill(0)
                 for step in T.serial(steps, unroll=False):
-                    if not has("no full wait"):
+                    if not (has("no full wait") or has("late wait")):
                         reader.wait()  # wait
                     at = reader.stage
                     adds = T.meta_var(always if always is not None else step > 0)
@@ -95,6 +107,8 @@ def grouped_gemm(
                             sums.multiply(a_tiles, at, b_tiles, at, **how)  # mma
                     if has("own batch"):
                         T.ptx.wgmma.commit_group.sync.aligned()
+                    if has("late wait"):
+                        reader.wait()
                     hopper.wgmma_wait(pending=1)
                     if has("early release"):
                         reader.release()  # early

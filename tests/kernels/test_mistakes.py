@@ -9,6 +9,8 @@ import pytest
 import tirx_prof as tp
 from tests.kernels import subjects
 from tests.kernels.subjects import grouped_gemm
+from tirx_prof.kernels import hopper
+from tirx_prof.kernels.attention import prefill_kernel
 
 # A quirk or some options, the comment that ends the guilty line, and what the message says.
 ERRORS = [
@@ -34,6 +36,7 @@ ERRORS = [
     ("one publishes", "pipeline", r"have all threads call publish\(\)"),
     ("many writers", "load", "32 threads fill this stage"),
     ("bytes", "expect", "expects 16384 bytes, but its loads bring 24576"),
+    ("split warpgroup", "mma", "only part of a warpgroup"),
     ("never stored", "take", "never stored"),
     ("tile stays", "tiles", "never ends"),
 ]
@@ -46,6 +49,9 @@ WARNINGS = [
     ("never released", "wait", r"never released.* call release\(\)"),
     ("last kept", "wait", "release its last stage too"),
     ("early release", "early", "released while an MMA may still read it"),
+    ("new reader", "new reader", "make it before the loop"),
+    ("late wait", "mma", "before the wait for it"),
+    ("b unfilled", "mma", "nothing fills"),
     ("no batch", "bare", "outside a batch"),
     ("no wait", "send", "while its MMAs may still run"),
     ("no pin", "send", r"call its pin\(\) first"),
@@ -90,7 +96,7 @@ def test_a_narrow_accumulator_is_warned_of_and_cannot_be_stored():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: grouped_gemm("defers", "fill", "doubt", b_type="uint16"),
+        lambda: grouped_gemm("defers", "fill", "doubt", "opaque writer", b_type="uint16"),
         lambda: grouped_gemm("own sync", "own batch", "own release", "positions"),
         subjects.ping_pong,
     ],
@@ -99,3 +105,10 @@ def test_other_right_ways_to_write_a_kernel_pass_in_silence(make):
     with warnings.catch_warnings(record=True, action="always") as given:
         make()
     assert given == []
+
+
+def test_weights_are_packed_in_the_type_of_the_values(monkeypatch):
+    pack = hopper.Accumulator.pack
+    monkeypatch.setattr(hopper.Accumulator, "pack", lambda own, to, _: pack(own, to, "float16"))
+    with pytest.raises(tp.CompileError, match=r"prefill_kernel\.py:\d+: a was packed as float16"):
+        prefill_kernel.make_kernel(prefill_kernel.Config(head_dim=64, tile_keys=16))

@@ -43,7 +43,10 @@ def check(kernel: Kernel) -> None:
     kinds = (Kind.MMA, Kind.PIN, Kind.RELEASE, Kind.READER_ADVANCE)
     events = [it for it in kernel.events if it.kind in kinds]
     stores = [
-        s for it in kernel.events if it.kind in (Kind.STORE, Kind.TAKE) for s in it.statements
+        s
+        for it in kernel.events
+        if it.kind in (Kind.STORE, Kind.TAKE, Kind.PACK)
+        for s in it.statements
     ]
     for statement in dict.fromkeys([*kernel.own, *(it for s in stores for it in ir.walk(s))]):
         events += _own_events(kernel, statement, registers)

@@ -19,6 +19,7 @@ class Kind(Enum):
 
     PIPELINE = auto()
     PUBLISH = auto()
+    END = auto()
     ACQUIRE = auto()
     EXPECT = auto()
     LOAD = auto()
@@ -28,6 +29,7 @@ class Kind(Enum):
     READER_ADVANCE = auto()
     MMA = auto()
     PIN = auto()
+    PACK = auto()
     FENCE = auto()
     COMMIT = auto()
     MMA_WAIT = auto()
@@ -70,6 +72,7 @@ class Event:
     amount: Any = None  # bytes, registers or stages behind; for an MMA, whether it accumulates
     stage: Buffer = None  # the scalar in which this end of a pipeline keeps its stage
     tiles: tuple[Expr, ...] = ()  # the indices of the shared tiles that an MMA reads
+    operands: tuple[tuple[Buffer, str], ...] = ()  # an MMA's buffers, and their type
     bounds: tuple[Bound, ...] = ()
     statements: tuple[Stmt, ...] = ()
 

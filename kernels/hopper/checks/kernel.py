@@ -59,6 +59,8 @@ class Kernel:
         emitted = {it for event in self.events for s in event.statements for it in ir.walk(s)}
         self.own = [it for it in self.statements if it not in emitted]
         self.aliases = _copies_in(self.statements)
+        self._parents = {block: it for it in self.statements for block in ir.blocks_of(it)}
+        self._stored = {it.buffer for it in self.statements if isinstance(it, ir.BufferStore)}
         self._mentioned: dict[Stmt, set[Expr]] = {}
 
     def of_kind(self, kind: Kind, subject: object = None) -> list[Event]:
@@ -72,7 +74,9 @@ class Kernel:
 
     def is_sure(self, event: Event) -> bool:
         """Whether all of those threads come to an event if any does."""
-        return event.statements[0] not in self.reach.unsure
+        if event.statements[0] in self.reach.unsure:
+            return False
+        return not any(map(self._is_opaque, self.branches_around(event)))
 
     def is_before(self, first: Event | Stmt, second: Event | Stmt) -> bool:
         """Whether one event or statement comes before another in the source."""
@@ -102,11 +106,25 @@ class Kernel:
             self._mentioned[statement] = found | stored
         return self._mentioned[statement]
 
-    def conditions_around(self, event: Event) -> Iterator[Expr]:
-        """The conditions of the `if`s that enclose an event."""
-        for it in self.statements[: self.position[event.statements[0]]]:
-            if isinstance(it, ir.IfThenElse) and any(map(event.statements[0].same_as, ir.walk(it))):
-                yield it.condition
+    def branches_around(self, event: Event) -> Iterator[Stmt]:
+        """The `if`s that enclose an event."""
+        return (it for it in self.around(event) if isinstance(it, ir.IfThenElse))
+
+    def around(self, event: Event) -> Iterator[Stmt]:
+        """The statements that enclose an event, the innermost first."""
+        statement = event.statements[0]
+        while (statement := self._parents.get(statement)) is not None:
+            yield statement
+
+    def _is_opaque(self, branch: Stmt) -> bool:
+        """Whether a condition comes from an instruction, which may tell threads apart unseen."""
+        if not isinstance(self.reach.value_at(branch, branch.condition), Unknown):
+            return False
+        condition = self.resolved(branch.condition)
+        loaded = (it.source for it in ir.nodes_in(condition, ir.TensorLoad))
+        return bool(ir.nodes_in(condition, ir.Call)) or any(
+            it.scope() == "local" and it not in self._stored for it in loaded
+        )
 
     def courses(self, events: Iterable[Event]) -> Iterator[Course]:
         """The course through these events of one thread of each role that comes to any."""
@@ -116,9 +134,7 @@ class Kernel:
         backwards = range(self.threads - 1, -1, -1)  # so that each role keeps its first thread
         roles = {tuple(flags[t] for flags in wanted): t for t in backwards}
         holders = set(heads)
-        for it in self.statements[::-1]:
-            if any(block in holders for block in ir.blocks_of(it)):
-                holders.add(it)
+        holders.update(it for event in heads.values() for it in self.around(event))
         start = ir.OpenKernel(self.threads, 1, None, (), ())
         for thread in (thread for role, thread in roles.items() if any(role)):
             yield _Tracer(self.reach, heads, holders, thread).trace(
@@ -188,9 +204,7 @@ def steps_in(course: Course) -> Iterator[Step]:
 
 def names_in(value: Expr) -> list[Expr]:
     """The variables and buffers in an expression."""
-    if not isinstance(value, ir.ExprNode):
-        return []
-    return [*ir.nodes_in(value, ir.Var), *(it.source for it in ir.nodes_in(value, ir.TensorLoad))]
+    return ir.nodes_in(value, ir.Var) if isinstance(value, ir.ExprNode) else []
 
 
 def _copies_in(statements: list[Stmt]) -> dict[Buffer | Expr, Expr]:

@@ -32,10 +32,14 @@ def check(kernel: Kernel) -> None:
     """Raise a `CompileError` or give a `CompileWarning` for each mistake."""
     for created in kernel.of_kind(Kind.PIPELINE):
         ring = created.subject
+        if ring.cluster > 1 and not kernel.entry.in_cluster:
+            message = f"the kernel has no clusters; declare T.cta_id_in_cluster([{ring.cluster}])"
+            raise CompileError(at_line(created, message))
         _check_published(kernel, created)
         if _is_used_directly(kernel, ring):
             continue
         _check_one_writer(kernel, ring)
+        _check_starts(kernel, created)
         steps = [it for kind in _STEPS for it in kernel.of_kind(kind, ring)]
         loads = [it for it in kernel.of_kind(Kind.LOAD) if _signals(kernel, it, ring)]
         courses = list(kernel.courses(steps + loads))
@@ -85,6 +89,24 @@ def _check_one_writer(kernel: Kernel, ring: Ring) -> None:
         if (count := kernel.threads_at(event).sum()) > 1:
             message = f"{count} threads fill this stage; put the writer under `if thread == 0:`"
             raise CompileError(at_line(event, message))
+
+
+def _check_starts(kernel: Kernel, created: Event) -> None:
+    """An end is made once, and a reader waits before its first MMA."""
+    outer = set(kernel.around(created))
+    for end in kernel.of_kind(Kind.END, created.subject):
+        if any(ir.is_loop(it) and it not in outer for it in kernel.around(end)):
+            warn_at(
+                end, "this goes back to the first stage in each iteration; make it before the loop"
+            )
+        waits = [it for it in kernel.of_kind(Kind.WAIT) if it.stage.same_as(end.stage)]
+        for mma in kernel.of_kind(Kind.MMA) if len(waits) == 1 else ():
+            reads = any(end.stage in set(names_in(kernel.resolved(it))) for it in mma.tiles)
+            is_alone = len(kernel.of_kind(Kind.WAIT, created.subject)) == 1
+            is_alike = set(kernel.branches_around(mma)) <= set(kernel.branches_around(waits[0]))
+            if reads and is_alone and is_alike and kernel.is_before(mma, waits[0]):
+                warn_at(mma, "this MMA reads its stage before the wait for it; call wait() first")
+                break
 
 
 def _check_bytes(course: Course) -> None:

@@ -24,6 +24,7 @@ def check(kernel: Kernel) -> None:
         for bound in event.bounds:
             if outside := [it for it in _values(kernel, event, bound) if not 0 <= it < bound.limit]:
                 raise CompileError(at_line(event, bound.message.format(max(outside, key=abs))))
+    _check_operands(kernel)
     _check_stores(kernel)
     _check_orders(kernel)
 
@@ -106,8 +107,33 @@ def _values(kernel: Kernel, event: Event, bound: Bound) -> list[int]:
     found = ir.constant(value)
     if found is None or 0 <= found < bound.limit:
         return []
-    guards = (names_in(kernel.resolved(it)) for it in kernel.conditions_around(event))
+    guards = (names_in(kernel.resolved(it.condition)) for it in kernel.branches_around(event))
     return [] if any(name in last for names in guards for name in names) else [found]
+
+
+def _check_operands(kernel: Kernel) -> None:
+    """Check who issues each MMA, and that its operands hold what it takes them for."""
+    issued = kernel.of_kind(Kind.MMA)
+    reading = {it for event in issued for s in event.statements for it in ir.walk(s)}
+    others = (it for it in kernel.statements if issued and it not in reading)
+    used = set().union(*map(kernel.mentions, others))
+    is_seen = not any(isinstance(it, ir.TilePrimitiveCall) for it in kernel.own)
+    for event in issued:
+        groups = np.split(kernel.threads_at(event), range(0, kernel.threads, WARPGROUP_THREADS))
+        if any(0 < it.sum() < WARPGROUP_THREADS for it in groups) and kernel.is_sure(event):
+            message = (
+                "only part of a warpgroup issues this MMA; a consumer is four whole warps, of "
+                "which the first is a multiple of 4"
+            )
+            raise CompileError(at_line(event, message))
+        for operand, dtype in event.operands:
+            packed = {it.amount for it in kernel.of_kind(Kind.PACK) if it.subject.same_as(operand)}
+            if packed and dtype not in packed:
+                message = f"a was packed as {min(packed)}, but b is {dtype}; pack it as {dtype}"
+                raise CompileError(at_line(event, message))
+            if is_seen and operand not in used:
+                warn_at(event, "nothing fills one of this MMA's operands; check the loads' tiles")
+                return
 
 
 def _check_stores(kernel: Kernel) -> None:
