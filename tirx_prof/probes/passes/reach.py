@@ -82,7 +82,7 @@ class Reach:
             s.buffer for s in ir.walk(entry) if isinstance(s, ir.BufferStore)
         )
         self._paths: dict[Stmt, _Path] = {}
-        self._written: dict[Any, list[_Path]] = collections.defaultdict(list)
+        self._written: dict[Any, dict[object, _Path]] = collections.defaultdict(dict)
         self._path = everyone = _Path(np.ones(threads, bool), {}, False)
         self._visit(entry, everyone)
         self._path = everyone
@@ -190,7 +190,7 @@ class Reach:
         """Track a store. A local scalar that is set once from the thread's index stays known."""
         if ir.scope_of(buffer) != "local":
             return
-        self._written[buffer].append(self._path)
+        self._written[buffer][self._path.threads.tobytes(), *self._path.doubts] = self._path
         is_once = buffer not in self._values and self._stores[buffer] <= 1
         if is_once and _is_scalar(buffer) and _join(value) is not Unknown.UNIFORM:
             self._values[buffer] = value
@@ -222,7 +222,7 @@ class Reach:
             return self._values.get(expression, Unknown.UNIFORM)
         if kind == "TensorLoad":
             stored = self._values.get(expression.source, Unknown.UNIFORM)
-            writers = self._written.get(expression.source, ())
+            writers = self._written.get(expression.source, {}).values()
             if isinstance(stored, Unknown) and any(map(self._path.is_split_by, writers)):
                 return Unknown.VARYING
             indices = _join(*map(self.value, expression.indices))
