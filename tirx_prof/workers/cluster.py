@@ -22,6 +22,7 @@ from tirx_prof.workers.process import START_S, Process, StartError, WorkerLost, 
 
 NODE_LOST = "its node or actor was lost"
 _CONNECT_S, _STOP_S = 5.0, 2.0
+_TRUST_S = 0.5  # for which a worker that has answered is taken to be alive
 _STRAGGLERS_S = 10.0  # for which further GPUs are awaited once one is free
 _MOST_FAILED_STARTS = 3
 _PUBLIC_ADDRESS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # read on import, and on Linux too
@@ -83,6 +84,7 @@ class _RemoteWorker:
         self._actor: Any = None
         self._starting: Any = None
         self._calling: Any = None
+        self._heard_s = 0.0
 
     @property
     def is_running(self) -> bool:
@@ -96,18 +98,21 @@ class _RemoteWorker:
             actor = ray.remote(_Actor).options(**needs, scheduling_strategy="SPREAD")
             self._actor = actor.remote([os.path.abspath(it) for it in sys.path], has_gpu)
             self._starting = self._actor.describe.remote()
+        elif self._is_idle() and time.monotonic() > self._heard_s + _TRUST_S:
+            # Or each idle worker of a node that has died would use up one of a task's tries.
+            self._starting = self._actor.describe.remote()
         if self._starting is not None and (found := self._result(self._starting)) is not None:
             (gpu,), self._starting = found, None
             self._failed_starts = self._failed_starts + 1 if isinstance(gpu, WorkerLost) else 0
             if self._failed_starts == _MOST_FAILED_STARTS:
                 raise BenchError(f"a worker cannot start on the cluster: {gpu.detail}")
-            if isinstance(gpu, Gpu) and self.suits and self.suits(gpu):
+            if isinstance(gpu, Gpu) and self.suits and (gpu == self.gpu or self.suits(gpu)):
                 self.gpu, self._misfits = gpu, 0
             elif isinstance(gpu, Gpu):  # the next actor may get another
                 self._misfits += 1
                 self.is_retired = self._misfits >= _MOST_FAILED_STARTS
                 self.stop()
-        return self._actor is not None and self._starting is None
+        return self._is_idle()
 
     def give(self, request: bytes, limit_s: float) -> None:
         self._calling = self._actor.call.remote(self.service, request, limit_s)
@@ -122,9 +127,9 @@ class _RemoteWorker:
         return answer
 
     def stop(self) -> None:
+        if self._is_idle():
+            _ray().wait([self._actor.stop.remote()], timeout=_STOP_S)
         if self._actor is not None:
-            if self._starting is None and self._calling is None:
-                _ray().wait([self._actor.stop.remote()], timeout=_STOP_S)
             _ray().kill(self._actor)
         self._actor = self._starting = self._calling = self.gpu = None
 
@@ -135,11 +140,15 @@ class _RemoteWorker:
         else:
             time.sleep(0.1)
 
+    def _is_idle(self) -> bool:
+        return self._actor is not None and self._starting is None and self._calling is None
+
     def _result(self, pending: Any) -> tuple[Any] | None:
         """What an actor's call gave, or a `WorkerLost` if the actor died; None until then."""
         ray = _ray()
         if not ray.wait([pending], timeout=0)[0]:
             return None
+        self._heard_s = time.monotonic()
         try:
             return (ray.get(pending),)
         except ray.exceptions.RayError as error:
