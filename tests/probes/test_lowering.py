@@ -71,10 +71,23 @@ def test_the_intrinsics_take_tvms_arguments():
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100a", "sm_120"])
-@pytest.mark.parametrize("mode", ["trace", "summary"])
-def test_each_architecture_stages_its_records(arch, mode):
-    resources = tp.profile(subjects.scale(), mode, arch=arch).artifact.resources
-    assert resources.shared_bytes > 0 == resources.stack_bytes
+def test_each_architecture_stages_or_says_why_not(arch):
+    if arch < "sm_90" and len(arch) == 5:
+        with pytest.warns(tp.CompileWarning, match=f"global memory, as {arch} has no bulk"):
+            assert "cp.async.bulk" not in tp.profile(subjects.counter(), arch=arch).artifact.ptx
+    else:
+        ptx = tp.profile(subjects.counter(), arch=arch).artifact.ptx
+        assert "cp.async.bulk.global.shared::cta" in ptx
+    summary = tp.profile(subjects.scale(), "summary", arch=arch).artifact.resources
+    assert summary.shared_bytes > 0 == summary.stack_bytes
+
+
+@pytest.mark.parametrize(
+    ("ending", "idle_warp"), [(None, "3"), ("barrier", "kNoIdleWarp"), ("exit", "kNoIdleWarp")]
+)
+def test_a_warp_starts_the_copies_only_if_nothing_else_waits_for_it(ending, idle_warp):
+    cuda = tp.profile(subjects.counter_with_idle_warps(ending), arch="sm_90a").artifact.cuda
+    assert re.search(r"SharedSink<\d.*\b(\w+)>>", cuda)[1] == idle_warp
 
 
 def test_neighbouring_markers_share_a_clock_read_and_a_store():

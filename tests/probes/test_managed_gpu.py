@@ -20,6 +20,8 @@ def integers(*values, dtype=torch.int32):
 
 @functools.cache
 def counter(storage):
+    if storage == "idle warp":
+        return tp.profile(subjects.counter_with_idle_warps())
     if storage == "shared":
         return tp.profile(subjects.counter())
     with pytest.warns(tp.CompileWarning, match="straight to global memory"):
@@ -37,20 +39,20 @@ def spin(profiled, lengths, blocks=1):
     return profiled(lengths, spun, blocks), spun.cpu().numpy()
 
 
-@pytest.mark.parametrize("storage", ["shared", "global"])
+@pytest.mark.parametrize("storage", ["shared", "idle warp", "global"])
 @pytest.mark.parametrize("counts", [(1, 0), (61, 62), (63, 64), (127, 300), (100_001, 5)])
 @pytest.mark.smoke(counts=(127, 300))
 def test_every_record_arrives_in_order_and_the_kernel_runs_once(storage, counts):
     runs = integers(0)
     capture = counter(storage)(integers(*counts), runs, 3)
-    assert capture.disturbance["counter_kernel"].storage == storage
+    assert capture.disturbance["counter_kernel"].storage == storage.replace("idle warp", "shared")
     assert capture.lost == 0
     assert runs.item() == 1
     expected = np.concatenate([np.arange(count) for count in counts] * 3)
     np.testing.assert_array_equal(capture.events()["value"], expected)
 
 
-@pytest.mark.parametrize("storage", ["shared", "global"])
+@pytest.mark.parametrize("storage", ["shared", "idle warp", "global"])
 def test_room_for_eight(storage):
     for written in (7, 8):
         capture = counter(storage)(integers(written, 0), integers(0), 1, max_records=8)
@@ -69,8 +71,9 @@ def test_an_earlier_launch_never_shows():
 
 
 @pytest.mark.parametrize("blocks", [range(5, 9), [999_999, 3, 70_000], range(0, 10**9, 250_000)])
-def test_chosen_blocks_of_a_million(blocks):
-    capture = counter("shared")(integers(1, 0), integers(0), 10**6, blocks=blocks)
+@pytest.mark.parametrize("storage", ["shared", "idle warp"])
+def test_chosen_blocks_of_a_million(blocks, storage):
+    capture = counter(storage)(integers(1, 0), integers(0), 10**6, blocks=blocks)
     assert capture.events()["block"].tolist() == sorted(b for b in blocks if b < 10**6)
 
 

@@ -83,15 +83,15 @@ def record(path, packets):
     return records, max(stretches)
 
 
-@pytest.mark.parametrize("shared_bytes", [0, 231_900])
+@pytest.mark.parametrize("shared_bytes", [0, 231_500])
 def test_every_path_records_its_markers_in_order_and_within_the_staging(shared_bytes):
     plain = KernelResources("k", "sm_90a", 32, 0, 0, 0, 0, (), shared_bytes, 32)
     for seed in range(40):
         markers = {}
         block = random_block(random.Random(seed), markers, 3)
-        body = Body(block, markers, (), (), True, lambda _: np.ones(1, bool), True)
+        body = Body(block, markers, (), (), True, lambda _: np.ones(1, bool))
         tracing = Tracing(body, Calls(0, 1), plain, REGIONS, (), 1)
-        slack = int(re.search(r"SharedSink<.*, (\d+)>", tracing.recorder)[1])
+        slack = int(re.search(r"SharedSink<\d+, \d+, (\d+)", tracing.recorder)[1])
         for trial in range(5):
             marked, probed, expected, work = [], [], [], 0
             follow(block, random.Random(trial), marked)

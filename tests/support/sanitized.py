@@ -21,8 +21,8 @@ def probes():
         tp.profile(gemm.make_kernel(config), mode, auto=True, hang_timeout=100)(*arguments)
 
     counts = torch.tensor([300, 7], dtype=torch.int32, device="cuda")
-    for shared_bytes in (0, 227 * 1024):
-        profiled = tp.profile(subjects.counter(shared_bytes))
+    for kernel in (*map(subjects.counter, (0, 227 * 1024)), subjects.counter_with_idle_warps()):
+        profiled = tp.profile(kernel)
         for max_records in (None, 8):
             profiled(counts, counts[:1].clone(), 2, max_records=max_records)
     tp.build(subjects.explicit_instants())(torch.zeros(8, dtype=torch.uint64, device="cuda"), 100)

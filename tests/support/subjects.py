@@ -17,6 +17,7 @@ __forceinline__ __device__ long long spin_cycles(long long cycles) {
   return now - start;
 }
 """
+LEAVE = '__forceinline__ __device__ void leave() { asm volatile("exit;"); }'
 UNTIL = """
 __forceinline__ __device__ long long spin_ns(long long ns) {
   long long start, now;
@@ -331,3 +332,26 @@ def wgmma_wait_and_one_threads_region():
             T.cuda.cta_sync()
 
     return waiting
+
+
+def counter_with_idle_warps(ending=None):
+    """As `counter`, in warps 0 and 4 alone. It can end in a barrier or an inline exit."""
+
+    @T.prim_func
+    def counter(counts: T.Buffer((2,), "int32"), runs: T.Buffer((1,), "int32"), blocks: T.int32):
+        T.device_entry()
+        block = T.cta_id([blocks])
+        thread = T.thread_id([160])
+        prof = CudaProfiler()
+        T.cuda.cta_sync()
+        if thread % 128 < 32:
+            for index in T.serial(counts[thread // 128]):
+                prof.instant("tick", value=index)
+        if ending == "barrier":
+            T.cuda.cta_sync()
+        if ending == "exit":
+            T.cuda.func_call("leave", source_code=LEAVE)
+        if block == 0 and thread == 0:
+            runs[0] = runs[0] + 1
+
+    return counter

@@ -37,6 +37,7 @@ LAYOUT_BITS, MBARRIER_SHIFT = 16, 20
 # The layout of a packet that ties the SM's clock to the global timer. Its fields are the timer's
 # low half and the 64-bit clock, and the rest of its head continues the timer.
 SYNC_LAYOUT = 0
+CONTROL_PACKETS = 2  # the room before a lane's two halves of shared memory
 
 
 class Payload(IntEnum):

@@ -17,8 +17,9 @@ _NOT_ISSUED = "_not_issued"
 _LONGEST_CUDA = 200
 _INSTRUCTION_BYTES = 16
 _BARRIER = re.compile(r"\bBAR\.(SYNC|RED)|UCGABAR_WAIT")
-_WGMMA = re.compile(r"GMMA|WARPGROUP")
-_MOST_RUN_AHEAD = 4
+_WGMMA = re.compile(r"GMMA|WARPGROUP\.DEPBAR")
+_COPY_WAIT = "DEPBAR.LE SB"
+_MOST_RUN_AHEAD = 8
 
 
 class Mappable(Protocol):
@@ -89,13 +90,14 @@ def attribute(
 
 
 def _blame_barriers(counts: Mapping[int, Stalls], listing: Mapping[int, Sass]) -> dict[int, Stalls]:
-    """A warp that waits at a barrier is seen an instruction or a few after it."""
+    """A warp that waits at a barrier or for cp.async is seen an instruction or a few after it."""
     moved: dict[int, Stalls] = collections.defaultdict(Stalls)
     for offset, reasons in counts.items():
-        barrier = _barrier_before(offset, listing)
+        causes, before = {"barrier": _barrier_before(offset, listing)}, offset - _INSTRUCTION_BYTES
+        if before in listing and _COPY_WAIT in listing[before].text:
+            causes["long_scoreboard"] = before
         for reason, count in reasons.items():
-            is_its_wait = reason.removesuffix(_NOT_ISSUED) == "barrier"
-            moved[barrier if is_its_wait else offset][reason] += count
+            moved[causes.get(reason.removesuffix(_NOT_ISSUED), offset)][reason] += count
     return moved
 
 

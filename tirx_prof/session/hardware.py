@@ -31,6 +31,7 @@ TRACK_METRICS = {
     }.items()
 }
 _TRACK_SAMPLES, _SHORTEST_INTERVAL_NS = 400, 1000
+_TRACK_TOLERANCE = 0.25
 _MOST_TRACK_SAMPLES = 20_000  # with those while the host launches and waits
 
 
@@ -108,23 +109,22 @@ class Hardware:
         """The units' loads over the time of one replay that takes about this long."""
         bench, device = replay.bench, replay.bench.gpu.index
         self._catalog(device)  # starts CUPTI's profiler
-        if device not in self._track_catalogs:
-            catalog = Catalog(chip_of(device), counter_availability(device))
-            self._track_catalogs[device] = self._cleanup.enter_context(catalog)
-        catalog = self._track_catalogs[device]
-        metrics = {unit: name for unit, name in TRACK_METRICS.items() if catalog.has(name)}
         interval_ns = max(_SHORTEST_INTERVAL_NS, int(time_ns / _TRACK_SAMPLES))
         with replay.turn(), self._recorder.paused():
-            replay.prepare()
-            bench.wait()
-            sampler = PmSampler(
-                device, catalog, [*metrics.values()], interval_ns, _MOST_TRACK_SAMPLES
-            )
+            if device not in self._track_catalogs:  # asking what is available takes the counters
+                catalog = Catalog(chip_of(device), counter_availability(device))
+                self._track_catalogs[device] = self._cleanup.enter_context(catalog)
+            catalog = self._track_catalogs[device]
+            metrics = {unit: name for unit, name in TRACK_METRICS.items() if catalog.has(name)}
+            names = list(metrics.values())
+            sampler = PmSampler(device, catalog, names, interval_ns, _MOST_TRACK_SAMPLES)
             with contextlib.closing(sampler):
+                replay.prepare()
+                bench.wait()
                 sampler.start()
                 replay.original.launch(bench.stream)
                 bench.wait()
-                return tracks_of(sampler.stop(), metrics)
+                return tracks_of(sampler.stop(), metrics, time_ns)
 
     def ceilings(self, replay: Replay) -> Ceilings:
         """What small kernels of ours reach on this GPU. They are measured once."""
@@ -160,23 +160,20 @@ class Hardware:
         return self._catalogs[device]
 
 
-def tracks_of(samples: Iterable[Sample], metrics: Mapping[str, str]) -> CounterTracks:
-    """The first stretch of samples in which an SM is active. `metrics` are by their unit."""
-
-    def is_active(sample: Sample) -> bool:
-        return bool(sample.values[metrics["active SMs"]])
-
-    rest = itertools.dropwhile(lambda it: not is_active(it), samples)
-    active = []
-    for sample in rest:
-        if not is_active(sample):
-            break
-        active.append(sample)
-    else:
-        raise CuptiError("PM sampling did not see the kernel's start and end")
-    edges_ns = (0, *(it.end_ns - active[0].start_ns for it in active))
-    percents = {
-        unit: tuple(round(it.values[name] or 0, 1) for it in active)
-        for unit, name in metrics.items()
-    }
-    return CounterTracks(edges_ns, percents)
+def tracks_of(
+    samples: Iterable[Sample], metrics: Mapping[str, str], time_ns: float
+) -> CounterTracks:
+    """The stretch of samples in which SMs are active for about `time_ns`. `metrics` are by unit."""
+    # The first sample reaches back to before the sampler was started.
+    stretches = itertools.groupby(
+        itertools.islice(samples, 1, None), lambda it: bool(it.values[metrics["active SMs"]])
+    )
+    for active in (list(own) for is_active, own in stretches if is_active):
+        edges_ns = (0, *(it.end_ns - active[0].start_ns for it in active))
+        if abs(edges_ns[-1] - time_ns) <= _TRACK_TOLERANCE * time_ns + 3 * edges_ns[1]:
+            percents = {
+                unit: tuple(round(it.values[name] or 0, 1) for it in active)
+                for unit, name in metrics.items()
+            }
+            return CounterTracks(edges_ns, percents)
+    raise CuptiError("the SMs were not busy for the kernel's time; is the GPU shared?")

@@ -20,6 +20,7 @@ class FlushPoints:
 
     def __init__(self) -> None:
         self.puts: set[Stmt] = set()
+        self.chosen: set[Stmt] = set()
         self._options: dict[Stmt, bool] = {}
 
     def option(self, flush: Stmt, is_needed: bool) -> Stmt:
@@ -29,7 +30,7 @@ class FlushPoints:
 
     def choose(self, body: Stmt, stretch: float) -> int:
         """Choose anew, for about `stretch` packets between two flushes; returns the most."""
-        self._chosen = {flush for flush, is_needed in self._options.items() if is_needed}
+        self.chosen = {flush for flush, is_needed in self._options.items() if is_needed}
         in_a_loop = min(max(self._innermost_puts(body), default=0), _MOST_IN_A_LOOP)
         self._limit, self._most = max(stretch, in_a_loop + 1), 0
         self._visit(body, 0)
@@ -37,7 +38,7 @@ class FlushPoints:
 
     def apply(self, body: Stmt) -> Stmt:
         """The body without the options that were not chosen."""
-        unused = self._options.keys() - self._chosen
+        unused = self._options.keys() - self.chosen
         return ir.transform(body, lambda it: ir.Evaluate(0) if it in unused else it)
 
     def _count_puts(self, statement: Stmt) -> int:
@@ -53,8 +54,8 @@ class FlushPoints:
         blocks = ir.blocks_of(statement)
         if statement in self._options:
             if packets >= self._limit:
-                self._chosen.add(statement)
-            return 0 if statement in self._chosen else packets
+                self.chosen.add(statement)
+            return 0 if statement in self.chosen else packets
         if statement in self.puts:
             self._most = max(self._most, packets + 1)
             return packets + 1
@@ -80,11 +81,11 @@ class FlushPoints:
         steps, jumps = list(flatten(body)), has_jump(body)
         options = [it for it in steps if it in self._options]
         if jumps:  # only the first option lies on every path
-            self._chosen.add(options[0])
-        elif not self._chosen.intersection(options):
+            self.chosen.add(options[0])
+        elif not self.chosen.intersection(options):
             last_mma = max((at for at, it in enumerate(steps) if _issues_mma(it)), default=None)
             later = () if last_mma is None else steps[last_mma:]
-            self._chosen.add(next((it for it in later if it in self._options), options[-1]))
+            self.chosen.add(next((it for it in later if it in self._options), options[-1]))
         outer_most, self._most = self._most, 0
         while True:
             after = self._visit(body, packets)

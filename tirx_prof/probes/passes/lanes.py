@@ -9,10 +9,11 @@ import numpy as np
 from tirx_prof.capture.places import Group, Place, SiteKind
 from tirx_prof.capture.stand_ins import StandIn
 from tirx_prof.codegen import ir
-from tirx_prof.codegen.arch import WARP_THREADS, WARPGROUP_THREADS
+from tirx_prof.codegen.arch import WARPGROUP_THREADS
 from tirx_prof.codegen.ir import DeviceEntry, Expr, Stmt
 from tirx_prof.probes.markers import Kind, Marker, marker_of
 from tirx_prof.probes.passes.first_warps import leave_first_warps
+from tirx_prof.probes.passes.idle_warp import find_idle_warp
 from tirx_prof.probes.passes.reach import Reach, Unknown
 from tirx_prof.probes.passes.regions import RECORDED
 from tirx_prof.probes.passes.roles import Roles
@@ -63,11 +64,11 @@ class Lanes:
     def _threads(self) -> list[int]:
         return [it.thread for it in self.groups] + [it.thread for it in self.stand_ins]
 
-    @property
-    def has_warp_each(self) -> bool:
-        """Whether no two recording threads can lie in one warp."""
-        warps = [thread // WARP_THREADS for thread in self._threads]
-        return len(set(warps)) == len(warps) if warps else not self.marker.operands
+    def idle_warp(self, entry: Stmt) -> int | None:
+        """A warp that can serve the lanes. An author's leader may never start its lane."""
+        if not (self.reach and self.groups) or self.marker.operands:
+            return None
+        return find_idle_warp(entry, self.reach, self._threads)
 
     def group_and_leader(self, marker: Marker) -> tuple[Expr, Expr]:
         """A thread's row, and whether it records. `marker` is the one that opens the lane."""

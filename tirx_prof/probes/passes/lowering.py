@@ -156,7 +156,7 @@ class _Kernel:
     def launch(self) -> Stmt:
         """The host's call of the launch hook, followed by the kernel with its probes."""
         strategy, call = self._strategy, self._call
-        source = device_code("managed.cuh") + device_code(strategy.source_file)
+        source = "".join(map(device_code, ("managed.cuh", *strategy.source_files)))
         source += f"using {call.type} = {strategy.recorder};\n"
         reset = f"{call.type}::reset<{self._state_words}>"
         prologue = (
@@ -221,7 +221,7 @@ class _Kernel:
 
         body = ir.transform(body, own_finish)
         is_nested = walker.properly_nested
-        return Body(body, markers, opens, finishes, is_nested, threads_at, lanes.has_warp_each)
+        return Body(body, markers, opens, finishes, is_nested, threads_at)
 
     def _choose_strategy(self, body: Body, plain: KernelResources) -> Strategy:
         groups = self._lanes.count
@@ -231,7 +231,8 @@ class _Kernel:
             return Summing(body, self._call, plain, self._places, groups, self._shared.share)
         named = (SiteKind.BARRIER, SiteKind.BARRIER_ARRIVAL)
         at_named = {name for name, place in self._places.items() if place.kind in named}
-        return Tracing(body, self._call, plain, self._shared.regions, at_named, groups)
+        regions, idle_warp = self._shared.regions, self._lanes.idle_warp(self._entry.statement)
+        return Tracing(body, self._call, plain, regions, at_named, groups, idle_warp)
 
     def _expected_regions(self, markers: list[Marker]) -> tuple[str, ...]:
         """The regions whose absence from a capture deserves a warning.

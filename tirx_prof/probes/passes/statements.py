@@ -30,7 +30,8 @@ _WORK = {
     Work.ISSUES: r"tcgen05_mma|tile_gemm_async",
     Work.READS_TMEM: r"tcgen05_ld",
 }
-_ALIGNED = re.compile(r"^(ptx_\S*_aligned|ptx_bar_(sync|arrive)|cuda_(cta|warpgroup)_sync)")
+_COUNTED_BARRIER = re.compile(r"^(ptx_bar(rier)?_sync_count|cuda_warpgroup_sync)")
+_EXITS = re.compile(r"(?<![a-z])exit(?![a-z])")
 _WRITES_TMEM = re.compile(r"tcgen05_st")
 _EXPONENTIATES = re.compile(r"(?<![a-z])(ex2|exp2?)\b|_ex2_")
 _MAXIMUM = re.compile(r"(?<![a-z])f?max\w*(f32|f16)|fmaxf|tile_max")
@@ -82,9 +83,18 @@ def may_hold_barrier(statement: Stmt) -> bool:
     )
 
 
-def needs_whole_warp(statement: Stmt) -> bool:
-    """Whether all threads of a warp must run a simple statement together."""
-    return predicate_of(statement) is None and bool(_ALIGNED.search(_words(statement)))
+def involves_whole_block(statement: Stmt) -> bool:
+    """Whether a simple statement may wait until all threads of the block arrive or have exited."""
+    if wait_kind(statement) is SiteKind.BARRIER:
+        return not _COUNTED_BARRIER.search(_words(statement))
+    return may_hold_barrier(statement)
+
+
+def may_exit_unseen(statement: Stmt) -> bool:
+    """Whether a statement can end a thread in a way that leaves no room for a probe before it."""
+    words = _words(statement)
+    is_own = words.startswith("ptx_exit") and predicate_of(statement) is None
+    return not is_own and bool(_EXITS.search(words))
 
 
 def drains_wgmma(statement: Stmt) -> bool:

@@ -37,7 +37,6 @@ class Body:
         opens, finishes: The calls that start a lane, and those that end it.
         is_nested: Whether all regions are paired, and none overlaps another.
         threads_at: For a marker, a mask of the threads that can come to it.
-        has_warp_each: Whether no two recording threads can lie in one warp.
         holders: The statements other than markers that are or hold markers, jumps or such calls.
         adjacent: The markers that directly follow another, and so can share its clock read.
     """
@@ -50,9 +49,8 @@ class Body:
         finishes: Collection[Stmt],
         is_nested: bool,
         threads_at: Callable[[Stmt], Array],
-        has_warp_each: bool,
     ) -> None:
-        self.threads_at, self.has_warp_each = threads_at, has_warp_each
+        self.threads_at = threads_at
         self.statement, self.markers, self.is_nested = statement, markers, is_nested
         self.opens, self.finishes = set(opens), set(finishes)
         self.holders: set[Stmt] = set()
@@ -79,12 +77,15 @@ class Strategy(Protocol):
     """Turns the markers of one kernel into calls of its recorder.
 
     Attributes:
-        source_file, recorder: The device code, and the C++ type within it.
+        recorder: The C++ type of its recorder.
         statement: The kernel's body with those calls.
         encoding: What the host must know to read the records.
     """
 
-    source_file: str
+    @property
+    def source_files(self) -> tuple[str, ...]:
+        """The files of `recorders/` that it needs after managed.cuh."""
+
     recorder: str
     statement: Stmt
     encoding: Encoding

@@ -34,7 +34,7 @@ class Summing:
         share: The sites to record, which are dealt out from the innermost loops on.
     """
 
-    source_file = "summary.cuh"
+    source_files = ("summary.cuh",)
 
     def __init__(
         self,
@@ -133,7 +133,10 @@ class Summing:
             regions = [self._body.markers[it][1] for it in places]
             # A begin without its end would leave 32 bits of a clock in the sum.
             is_paired = all(it and (it.innermost or self._body.is_nested) for it in regions)
-            fits = more.max() <= registers and len(hot) < MOST_IN_REGISTERS
+            # The author's sums are wide, and adding those in memory would cost more than a spill.
+            fits = (
+                more.max() <= registers * (1 if is_narrow else 2) and len(hot) < MOST_IN_REGISTERS
+            )
             if fits and (is_paired or not is_narrow) and all(map(self._loops.get, places)):
                 hot.append(site)
                 taken = more

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from tirx_prof.capture.layouts import (
+    CONTROL_PACKETS,
     KIND_BITS,
     LAYOUT_BITS,
     PACKET_FIELDS,
@@ -21,15 +22,17 @@ from tirx_prof.codegen.resources import KernelResources
 from tirx_prof.probes.markers import Kind, Marker
 from tirx_prof.probes.passes.flushing import FlushPoints
 from tirx_prof.probes.passes.regions import flatten
-from tirx_prof.probes.passes.statements import needs_whole_warp, wait_kind
+from tirx_prof.probes.passes.statements import wait_kind
 from tirx_prof.probes.passes.strategy import RECORD_KINDS, Body, Calls
 from tirx_prof.probes.recorders.staging import Staging, find_staging
 from tirx_prof.support.errors import MarkerError
+from tirx_prof.support.gpu import capability
 
 _VALUE_FIELDS = {Payload.INT32: 1, Payload.UINT32: 1, Payload.INT64: 2}
 _IN_HEAD = (Payload.MBARRIER, Payload.NAMED_BARRIER)
 _INLINE_LOOP = re.compile(r"\b(for|while)\s*\(")
 _MOST_SHORT_TRIPS = 1024
+_FIRST_WITH_BULK_COPIES = 90
 _MOST_A_DRAIN = 56  # packets
 # The packets between two flushes: many where shared memory has room, since each flush is code.
 _STRETCHES = (48, 4)
@@ -60,9 +63,10 @@ class Tracing:
         regions: The module's, in the order of their numbers.
         at_named_barriers: The regions whose markers give a named barrier, and not an mbarrier.
         groups: The recording threads of a block, if that is known.
+        idle_warp: One that can start the lanes' bulk copies, if there is one.
     """
 
-    source_file = "trace.cuh"
+    source_files = ("sinks.cuh", "trace.cuh")
 
     def __init__(
         self,
@@ -72,6 +76,7 @@ class Tracing:
         regions: Sequence[str],
         at_named_barriers: Collection[str],
         groups: int | None,
+        idle_warp: int | None = None,
     ) -> None:
         self._body, self._call, self._regions = body, call, regions
         self._at_named_barriers = at_named_barriers
@@ -80,18 +85,16 @@ class Tracing:
         self._after: dict[Stmt, list[Stmt]] = {}
         self._instead: dict[Stmt, list[Stmt]] = {}
         self._flushes = FlushPoints()
-        self._in_whole_warps = _in_whole_warps(body) if body.has_warp_each else set()
         self._plan(body.statement, in_loop=False)
         if len(self._layouts) >> LAYOUT_BITS:
             raise MarkerError(f"{plain.name} has too many markers; use include= or exclude=")
         statement = self._rewrite(body.statement)
-        for stretch in _STRETCHES:
-            slack = self._flushes.choose(statement, stretch) + 1  # and a sync
-            staging = find_staging(plain, groups, 1 + slack + stretch, 1 + slack + _MOST_A_DRAIN)
-            if isinstance(staging, Staging):
-                break
+        staging, slack = self._find_staging(statement, plain, groups)
         if isinstance(staging, Staging):
-            sink = f"SharedSink<{staging.offset_bytes}, {staging.packets}, {slack}>"
+            idle_warp = idle_warp if self._flushes.chosen else None
+            idle = "tirx_prof::kNoIdleWarp" if idle_warp is None else idle_warp
+            half = (staging.packets - CONTROL_PACKETS) // 2
+            sink = f"SharedSink<{staging.offset_bytes}, {half}, {slack}, {groups}, {idle}>"
             encoding = Encoding("shared", shared_end_bytes=staging.end_bytes)
         else:
             self._flushes.choose(statement, math.inf)
@@ -99,6 +102,19 @@ class Tracing:
         self.recorder = f"tirx_prof::TraceRecorder<tirx_prof::{sink}>"
         self.statement = self._flushes.apply(statement)
         self.encoding = dataclasses.replace(encoding, packets=tuple(self._layouts))
+
+    def _find_staging(
+        self, statement: Stmt, plain: KernelResources, groups: int | None
+    ) -> tuple[Staging | str, int]:
+        """Shared memory or why there is none, and the most packets between the chosen flushes."""
+        if capability(plain.arch) < _FIRST_WITH_BULK_COPIES:
+            return f"{plain.arch} has no bulk copies", 0
+        for stretch in _STRETCHES:
+            slack = self._flushes.choose(statement, stretch) + 1  # and a sync
+            sizes = (CONTROL_PACKETS + 2 * (slack + it) for it in (stretch, _MOST_A_DRAIN))
+            if isinstance(staging := find_staging(plain, groups, *sizes), Staging):
+                break
+        return staging, slack
 
     def _plan(self, block: Stmt, in_loop: bool) -> None:
         """Fill packets with the markers that a block passes in a row."""
@@ -112,12 +128,12 @@ class Tracing:
                 packet.syncs, may_be_late = packet.syncs or may_be_late, False
             elif step in self._body.holders:
                 packet = self._put(packet, self._before, step, in_loop)
-                self._before.setdefault(step, []).append(self._flush(step))
+                self._before.setdefault(step, []).append(self._flush())
                 for inner in ir.blocks_of(step):
                     self._plan(inner, in_loop or ir.is_loop(step))
             may_be_late |= any(map(step.same_as, long_steps))
         if self._instead.keys() & steps or self._body.holders.intersection(steps):
-            self._before.setdefault(steps[0], []).insert(0, self._flush(steps[0]))
+            self._before.setdefault(steps[0], []).insert(0, self._flush())
         self._put(packet, self._after, steps[-1], in_loop)
 
     def _is_long(self, step: Stmt) -> bool:
@@ -174,16 +190,14 @@ class Tracing:
             layout = self._layouts.setdefault(tuple(packet.slots), len(self._layouts))
             calls = [self._call("put", layout, packet.used_fields, len(packet.slots))]
             self._flushes.puts.add(calls[0])
-            calls += [self._flush(packet.last, packet.syncs)] if may_flush else []
+            calls += [self._flush(packet.syncs)] if may_flush else []
             if not in_loop:
                 side, latest = self._after, packet.last
             side.setdefault(latest, []).extend(calls)
         return _Packet()
 
-    def _flush(self, beside: Stmt, is_needed: bool = False) -> Stmt:
-        """An option to flush, just before or after a statement."""
-        is_alone = beside not in self._in_whole_warps
-        return self._flushes.option(self._call("flush", is_alone), is_needed)
+    def _flush(self, is_needed: bool = False) -> Stmt:
+        return self._flushes.option(self._call("flush"), is_needed)
 
     def _payload(self, marker: Marker) -> Payload:
         if marker.barrier is not None:
@@ -200,26 +214,6 @@ class Tracing:
         blocks = [self._rewrite(it) for it in ir.blocks_of(statement)]
         own = self._instead.get(statement, [ir.with_blocks(statement, blocks)])
         return ir.sequence(*self._before.get(statement, ()), *own, *self._after.get(statement, ()))
-
-
-def _in_whole_warps(body: Body) -> set[Stmt]:
-    """The statements that all threads of a warp pass together, so that they can share a flush.
-
-    A block is known to be such if it holds a barrier or an MMA, which demand it. That also tells of
-    the blocks around it, unless the reach of their markers speaks against it.
-    """
-    found: set[Stmt] = set()
-
-    def visit(block: Stmt) -> bool:
-        steps = list(flatten(block))
-        inner = [visit(it) for step in steps for it in ir.blocks_of(step)]
-        is_sure = any(needs_whole_warp(it) for it in steps if not ir.blocks_of(it))
-        if is_sure or any(inner):
-            found.update(steps)
-        return is_sure or any(inner)
-
-    visit(body.statement)
-    return found
 
 
 def _may_take_long(statement: Stmt) -> bool:

@@ -19,6 +19,7 @@ _SCALARS = (
     "LAYOUT_BITS",
     "MBARRIER_SHIFT",
     "SYNC_LAYOUT",
+    "CONTROL_PACKETS",
     "END_SM_SHIFT",
     "ROLE_SHIFT",
     "HANG_LINES",

@@ -119,53 +119,30 @@ struct Lane {
     store_pair(header + HEADER_WORDS_STORED, packets * PACKET_WORDS, facts | records);
   }
 
-  TIRX_PROF_INLINE void copy(uint32_t from, uint32_t to, uint32_t index) const {
-    asm volatile("{ .reg .b64 a, b; ld.shared.v2.b64 {a, b}, [%1]; st.global.v2.b64 [%0], {a, b}; }"
-                 ::"l"(at(to + index)), "r"(from + index * PACKET_BYTES) : "memory");
-  }
-
-  // Copies a leader's packets from shared memory to its row. Other threads pass no packets.
-  TIRX_PROF_INLINE void copy_alone(uint32_t from, uint32_t to, uint32_t packets) const {
-#pragma unroll 1
-    for (uint32_t index = 0; index < packets; ++index) copy(from, to, index);
-  }
-
-  // The same for all live threads of a warp with one leader at most, which each move a packet. The
-  // loop is the same in all of them, or ptxas would give up uniform registers in the whole kernel.
-  TIRX_PROF_INLINE void copy_together(uint32_t from, uint32_t to, uint32_t packets) const {
-#if __CUDA_ARCH__ >= 800
-    constexpr uint32_t kWarp = ~0u;
-    from = __reduce_max_sync(kWarp, packets ? from : 0);
-    to = __reduce_max_sync(kWarp, packets ? to : 0);
-    packets = __reduce_max_sync(kWarp, packets);
-    __syncwarp();
-    const uint32_t live = __ballot_sync(kWarp, true);
-    uint32_t below;
-    asm volatile("mov.u32 %0, %%lanemask_lt;" : "=r"(below));
-    const uint32_t rank = __popc(live & below), step = __popc(live);
-    int32_t left = packets - rank;
-    from += rank * PACKET_BYTES;
-    to += rank;
-#pragma unroll 1
-    do {
-      asm volatile(
-          "{ .reg .pred p; .reg .b64 a, b; setp.gt.s32 p, %2, 0; mov.b64 a, 0; mov.b64 b, 0;\n"
-          "@p ld.shared.v2.b64 {a, b}, [%1]; @p st.global.v2.b64 [%0], {a, b}; }"
-          ::"l"(at(to)), "r"(from), "r"(left) : "memory");
-      left -= step, from += step * PACKET_BYTES, to += step;
-    } while (__any_sync(kWarp, left > 0));
-    __syncwarp();
-#else
-    copy_alone(from, to, packets);
-#endif
-  }
-
-  // At a lane's end, where it is not known beforehand which threads come along.
+  // At a lane's end, copies its packets from shared memory to its row; other threads pass none. If
+  // the leader's whole warp is here, each thread moves one at a time. Within a loop with wgmma, this
+  // would take twice as long as a bulk copy, and make ptxas give up uniform registers.
   TIRX_PROF_INLINE void copy_last(uint32_t from, uint32_t to, uint32_t packets) const {
-    if (__activemask() == ~0u && __popc(__ballot_sync(~0u, packets)) <= 1) {
-      copy_together(from, to, packets);
-    } else {
-      copy_alone(from, to, packets);
+    constexpr uint32_t kWarp = ~0u;
+    uint32_t index = 0, step = 1;
+    if (__activemask() == kWarp) {
+      const uint32_t leaders = __ballot_sync(kWarp, packets);
+      if (!leaders) return;
+      if (__popc(leaders) == 1) {
+        const uint32_t leader = 31 - __clz(leaders);
+        from = __shfl_sync(kWarp, from, leader);
+        to = __shfl_sync(kWarp, to, leader);
+        packets = __shfl_sync(kWarp, packets, leader);
+        asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
+        step = 32;
+        __syncwarp();
+      }
+    }
+#pragma unroll 1
+    for (; index < packets; index += step) {
+      asm volatile(
+          "{ .reg .b64 a, b; ld.shared.v2.b64 {a, b}, [%1]; st.global.v2.b64 [%0], {a, b}; }"
+          ::"l"(at(to + index)), "r"(from + index * PACKET_BYTES) : "memory");
     }
   }
 };
@@ -196,7 +173,7 @@ struct Probe {
                                     uint32_t groups, uint64_t table, uint64_t first_block,
                                     uint64_t block_span, uint32_t group, bool leads) {
     of(state).lane.open(buffer, capacity, groups, table, first_block, block_span, group, leads);
-    of(state).begin(group);
+    of(state).begin(group, leads);
   }
 
   static TIRX_PROF_INLINE void store_start(uint64_t* state, bool counts_leaders) {

@@ -73,13 +73,17 @@ struct SummaryRecorder : Probe<SummaryRecorder<Cells, kWide, kNarrow, kSites>> {
   using Probe<SummaryRecorder>::lane;
   using Probe<SummaryRecorder>::of;
 
+  // A 32-bit sum is kept times 3, which its inverse modulo 2^32 undoes. For a plain add, ptxas reads
+  // the clock into a uniform register with S2UR, which stalls; a product with a constant forbids it.
+  static constexpr uint32_t kScale = 3, kInverse = 0xAAAAAAABu;
+
   Cells cells;
   // Of these arrays, a site uses only what its kind needs; the rest takes no register.
   uint64_t cycles[kNarrow + 1], count[kNarrow + 1];
   uint32_t low_cycles[kNarrow + 1], low_count[kNarrow + 1];
   uint64_t clock, began;
 
-  TIRX_PROF_INLINE void begin(uint32_t group) { cells.open(lane, group); }
+  TIRX_PROF_INLINE void begin(uint32_t group, bool) { cells.open(lane, group); }
 
   // A marker that directly follows another takes that one's time, and does not call this.
   static TIRX_PROF_INLINE void read(uint64_t* state) { of(state).clock = read_cycles(); }
@@ -101,12 +105,18 @@ struct SummaryRecorder : Probe<SummaryRecorder<Cells, kWide, kNarrow, kSites>> {
     } else if (site >= kNarrow) {
       self.cells.add(self.lane, site, step, 1, counts);
     } else if (site >= kWide) {
-      self.low_cycles[site] += step;
+      if (kind == BEGIN) add_scaled(self.low_cycles[site], self.clock, -kScale);
+      if (innermost) add_scaled(self.low_cycles[site], self.began, -kScale);
+      if (kind == END) add_scaled(self.low_cycles[site], self.clock, kScale);
       self.low_count[site] += counts;
     } else {
       self.cycles[site] += step;
       self.count[site] += counts;
     }
+  }
+
+  static TIRX_PROF_INLINE void add_scaled(uint32_t& sum, uint32_t clock, uint32_t scale) {
+    asm volatile("mad.lo.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(clock), "r"(scale));
   }
 
   // Counts the begins less the ends of a region that may stay open.
@@ -115,8 +125,7 @@ struct SummaryRecorder : Probe<SummaryRecorder<Cells, kWide, kNarrow, kSites>> {
   }
 
   // These two stand around a site's outermost loop, so that other code does not carry its sums.
-  // A sum starts at zero only in the leader: ptxas would keep one that is the same in all threads
-  // in a uniform register, and read the clock with S2UR, which stalls.
+  // A sum starts at zero only in the leader, or ptxas would keep it in a uniform register.
   static TIRX_PROF_INLINE void clear(uint64_t* state, uint32_t site) {
     SummaryRecorder& self = of(state);
     self.cycles[site] = self.low_cycles[site] = !self.lane.end;
@@ -125,7 +134,7 @@ struct SummaryRecorder : Probe<SummaryRecorder<Cells, kWide, kNarrow, kSites>> {
 
   static TIRX_PROF_INLINE void flush(uint64_t* state, uint32_t site, bool counts, bool is_once) {
     SummaryRecorder& self = of(state);
-    const uint64_t cycles = site < kWide ? self.cycles[site] : self.low_cycles[site];
+    const uint64_t cycles = site < kWide ? self.cycles[site] : self.low_cycles[site] * kInverse;
     const uint64_t count = site < kWide ? self.count[site] : self.low_count[site];
     if (is_once) {
       self.cells.set(self.lane, site, cycles, count, counts);
