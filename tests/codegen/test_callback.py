@@ -65,6 +65,7 @@ def test_an_error_is_ours_short_and_leaves_tvm_as_it_was():
     assert tvm_ffi.get_global_func(POSTPROCESS, allow_missing=True) is None
 
 
+@pytest.mark.filterwarnings("ignore:.*test_callback.py:tirx_prof.CompileWarning")  # its mistakes
 def test_serialised_wgmma_is_a_plain_warning():
     from tirx_prof.kernels.hopper import Accumulator, SharedTiles, wgmma_batch, wgmma_wait
 
