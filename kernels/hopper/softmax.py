@@ -16,7 +16,7 @@ _HEADROOM = 8.0
 # not. Up to this scaled maximum, that changes a weight by less than rounding it to float16 does.
 _LARGEST_FUSED = 4096.0
 NO_SCORE = -3.4028234e38  # the maximum of a row of masked scores; finite, so that it gives no NaN
-# In CUDA, so that the profiler's pass does not take it for a loop that may last.
+# In CUDA, so that the profiler's pass does not take it for a wait.
 _END_BLOCK = """
 __forceinline__ __device__ void tirx_end_block(bool never) {
   while (__any_sync(0xFFFFFFFF, never)) __nanosleep(0);

@@ -47,8 +47,9 @@ class Payload(IntEnum):
     INT32 = 1
     UINT32 = 2
     INT64 = 3  # in two fields, the low half first
-    MBARRIER = 4  # in the head
-    NAMED_BARRIER = 5  # in the head
+    # These two are in the head, or at the same bits of another field.
+    MBARRIER = 4
+    NAMED_BARRIER = 5
 
 
 class Slot(NamedTuple):

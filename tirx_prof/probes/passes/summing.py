@@ -137,7 +137,7 @@ class Summing:
             fits = (
                 more.max() <= registers * (1 if is_narrow else 2) and len(hot) < MOST_IN_REGISTERS
             )
-            if fits and (is_paired or not is_narrow) and all(map(self._loops.get, places)):
+            if fits and (is_paired or not is_narrow) and any(map(self._loops.get, places)):
                 hot.append(site)
                 taken = more
         return hot
@@ -153,7 +153,7 @@ class Summing:
         if flushes is None and ir.is_loop(statement):
             flushes = last
             for site, index in itertools.islice(self._index.items(), self._hot):
-                here = [self._loops[it][0].same_as(statement) for it in self._places[site]]
+                here = [statement in self._loops[it][:1] for it in self._places[site]]
                 if any(here):
                     first.append(self._call("clear", index))
                     counts = self._counted_by[index] == index
@@ -170,7 +170,8 @@ class Summing:
         places = self._places[site]
         is_once = innermost and len(places) == 2 and not self._loops[statement]
         kind, counts = RECORD_KINDS[marker.kind], self._counted_by[index] == index
-        calls = [self._call("mark", kind, index, innermost, counts, is_once)]
+        in_loop = bool(self._loops[statement])
+        calls = [self._call("mark", kind, index, innermost, counts, in_loop, is_once)]
         if not self._has_read:
             calls.insert(0, self._call("read", span=statement.span))
         self._has_read = True

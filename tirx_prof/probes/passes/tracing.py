@@ -29,7 +29,7 @@ from tirx_prof.support.errors import MarkerError
 from tirx_prof.support.gpu import capability
 
 _VALUE_FIELDS = {Payload.INT32: 1, Payload.UINT32: 1, Payload.INT64: 2}
-_IN_HEAD = (Payload.MBARRIER, Payload.NAMED_BARRIER)
+_BARRIERS = (Payload.MBARRIER, Payload.NAMED_BARRIER)
 _INLINE_LOOP = re.compile(r"\b(for|while)\s*\(")
 _MOST_SHORT_TRIPS = 1024
 _FIRST_WITH_BULK_COPIES = 90
@@ -47,10 +47,11 @@ class _Packet:
     last: Stmt | None = None  # the marker of its last record
     syncs: bool = False
 
-    def takes(self, payload: Payload, fields: int) -> bool:
-        """Whether there is room for so many fields, and in the head for this payload."""
-        is_taken = payload in _IN_HEAD and any(it.payload == payload for it in self.slots)
-        return not is_taken and self.used_fields + fields <= PACKET_FIELDS
+    def fields_for(self, payload: Payload) -> int:
+        """The fields that a payload takes. A barrier goes into the head, if its place is free."""
+        if payload in _BARRIERS:
+            return int(any(it.payload == payload for it in self.slots))
+        return _VALUE_FIELDS.get(payload, 0)
 
 
 class Tracing:
@@ -147,30 +148,31 @@ class Tracing:
         """Add a marker's record to the packet, or else to a new one, which is returned."""
         marker, region = self._body.markers[statement]
         payload, shares = self._payload(marker), statement in self._body.adjacent
-        value_fields = _VALUE_FIELDS.get(payload, 0)
         # A begin leaves room for its end, so that no store falls into an innermost region. One that
         # needs no room itself is not worth a new packet.
         ends = marker.kind is Kind.BEGIN and bool(region and region.innermost)
         ends &= not shares or payload is not Payload.NONE
         is_inside = marker.kind is Kind.END and bool(region and region.innermost)
         is_due = packet.syncs and not is_inside
-        if is_due or not packet.takes(payload, value_fields + (not shares) + ends):
+        needed = packet.fields_for(payload) + (not shares) + ends
+        if is_due or packet.used_fields + needed > PACKET_FIELDS:
             shares &= not is_due
             packet = self._put(packet, self._before, statement, in_loop, may_flush=not shares)
-        calls, first = [], packet.used_fields
-        if value_fields:
+        calls, fields = [], packet.fields_for(payload)
+        first, packet.used_fields = packet.used_fields * bool(fields), packet.used_fields + fields
+        if payload in _BARRIERS:
+            is_named = payload is Payload.NAMED_BARRIER
+            calls.append(self._call("barrier", first, marker.barrier, is_named))
+        elif fields:
             # C++ widens the value: TVM would fold a cast of ours into the author's, and lose that.
-            calls.append(self._call("value", first, marker.operands[0], value_fields > 1))
-            packet.used_fields += value_fields
-        elif payload in _IN_HEAD:
-            calls.append(self._call("barrier", marker.barrier, payload is Payload.NAMED_BARRIER))
+            calls.append(self._call("value", first, marker.operands[0], fields > 1))
         if shares and packet.slots:
             clock_field = packet.slots[-1].clock_field
         else:
             clock_field, packet.used_fields = packet.used_fields, packet.used_fields + 1
             calls.append(self._call("time", clock_field, not shares, span=statement.span))
         tag = self._regions.index(marker.name) << KIND_BITS | RECORD_KINDS[marker.kind]
-        packet.slots.append(Slot(tag, clock_field, payload, first if value_fields else 0))
+        packet.slots.append(Slot(tag, clock_field, payload, first))
         packet.last, self._instead[statement] = statement, calls
         return packet
 

@@ -91,7 +91,7 @@ struct SummaryRecorder : Probe<SummaryRecorder<Cells, kWide, kNarrow, kSites>> {
   // An `innermost` region has no marker within, so its begin can wait in a register for its end.
   // Of the sites that are always passed together, only one `counts`.
   static TIRX_PROF_INLINE void mark(uint64_t* state, uint32_t kind, uint32_t site, bool innermost,
-                                    bool counts, bool is_once) {
+                                    bool counts, bool in_loop, bool is_once) {
     SummaryRecorder& self = of(state);
     if (kind == BEGIN && innermost) {
       self.began = self.clock;
@@ -102,7 +102,7 @@ struct SummaryRecorder : Probe<SummaryRecorder<Cells, kWide, kNarrow, kSites>> {
     counts = counts && kind != BEGIN;
     if (is_once) {
       self.cells.set(self.lane, site, step, 1, counts);
-    } else if (site >= kNarrow) {
+    } else if (site >= kNarrow || !in_loop) {
       self.cells.add(self.lane, site, step, 1, counts);
     } else if (site >= kWide) {
       if (kind == BEGIN) add_scaled(self.low_cycles[site], self.clock, -kScale);

@@ -31,9 +31,10 @@ struct TraceRecorder : Probe<TraceRecorder<Sink>> {
 
   // A named barrier comes as 8 times its number, and an mbarrier as its address.
   template <class Barrier>
-  static TIRX_PROF_INLINE void barrier(uint64_t* state, Barrier barrier, bool is_named) {
+  static TIRX_PROF_INLINE void barrier(uint64_t* state, uint32_t field, Barrier barrier,
+                                       bool is_named) {
     const uint32_t shift = (is_named ? LAYOUT_BITS : MBARRIER_SHIFT) - 3;
-    of(state).packet.fields[0] += shared_address(barrier) << shift;
+    of(state).packet.fields[field] += shared_address(barrier) << shift;
   }
 
   static TIRX_PROF_INLINE void put(uint64_t* state, uint32_t layout, uint32_t used_fields,
