@@ -73,8 +73,10 @@ class KernelResources:
         if self.spill_store_bytes > plain.spill_store_bytes:
             yield (
                 f"the instrumentation makes ptxas spill {self.spill_store_bytes} bytes, where the "
-                f"kernel itself spills {plain.spill_store_bytes}; that slows this build, and is no "
-                "fault of the kernel. Record fewer regions to avoid it"
+                f"kernel itself spills {plain.spill_store_bytes}: the probes need registers that "
+                f"it has not left free at {plain.registers} a thread, or in a role that has fewer. "
+                "That slows this build, and is no fault of the kernel. The other mode, or fewer "
+                "regions, may avoid it"
             )
 
     def __str__(self) -> str:
