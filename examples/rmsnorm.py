@@ -96,7 +96,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         print("no GPU: built, but not run")
         return
-    compiled = torch.compile(in_torch)
+    compiled = torch.compile(in_torch, dynamic=False)
 
     def ours(case: Case) -> torch.Tensor:
         built(*case)

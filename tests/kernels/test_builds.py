@@ -37,6 +37,7 @@ print(whole_builds.key_for("x"))
 """
 STANDALONE = """
 import ctypes, sys
+sys.modules["torch"] = sys.modules["tirx_prof"] = None  # so that neither can be imported
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 load_nvidia_dynamic_lib("cudart")
@@ -48,7 +49,6 @@ tensors = [tvm.runtime.tensor(it, tvm.cuda()) for it in (a, b, np.zeros((72, 136
 for _ in range(2):
     library["gemm"](*tensors, 24)
 np.testing.assert_allclose(tensors[2].numpy(), a.astype("f") @ b.astype("f").T, atol=0.2, rtol=0.01)
-assert not {"torch", "tirx_prof"} & sys.modules.keys()
 assert "libtvm_compiler" not in open("/proc/self/maps").read()
 """
 
