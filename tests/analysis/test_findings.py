@@ -21,8 +21,9 @@ SITES = {
     "wgmma_wait(pending=1)": (SiteKind.WGMMA, False),
     "cta_sync()": (SiteKind.BARRIER, False),
     "cluster_sync()": (SiteKind.CLUSTER, False),
+    "wait_until()": (SiteKind.POLL, False),
 }
-DATA, DRAIN, PIPELINED, BLOCK, CLUSTER = SITES
+DATA, DRAIN, PIPELINED, BLOCK, CLUSTER, SPIN = SITES
 WORK = None
 CYCLES_PER_NS = 2
 
@@ -68,6 +69,10 @@ def test_the_prologue_is_the_set_up_and_the_first_wait_of_the_later_lane():
     assert found["prologue"].gain_ns == pytest.approx(4000)
     assert found["prologue"].share == pytest.approx(0.4)
     assert found["prologue"].frames[-1].text == DATA
+
+
+def test_a_spin_without_asynchronous_loads_is_a_barrier_and_no_wait_for_data():
+    assert list(findings([(WORK, 1000), (SPIN, 1000)] * 4, work=())) == ["barrier"]
 
 
 def test_a_short_prologue_is_no_finding():

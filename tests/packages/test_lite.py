@@ -1,5 +1,6 @@
 """Kernels in TIRx-lite, the DSL of tirx-kernels, and the survey of that package."""
 
+import dataclasses
 import json
 
 import pytest
@@ -11,6 +12,7 @@ from tirx_prof.probes.passes.reach import Reach
 from tirx_prof.probes.passes.roles import Roles
 from tirx_prof.probes.passes.sites import name_sites, sites_of
 from tirx_prof.session.builds import signatures_in
+from tirx_prof.support.frames import Frame
 
 txl = pytest.importorskip("tirx_kernels.tirx_lite")
 pytestmark = pytest.mark.compiler
@@ -83,6 +85,8 @@ def test_build_and_check_take_a_kernel_and_without_a_gpu_its_architecture():
     assert tp.build(phases("sm_100a")).arch == (gpu.arch if gpu else "sm_100a")
     (finding,) = (it for it in tp.check(phases()) if it.kind == "uncoalesced")
     assert "st.global.f32" in finding.frames[-1].text
+    helped = dataclasses.replace(finding, frames=(*finding.frames, Frame("utils.py", 3, "st()")))
+    assert f"at utils.py:3: st()\n   from {finding.frames[0]}: txl.ptx" in str(helped)
     (entry,) = ir.device_entries("phases", phases().func)
     assert [it.text for it in entry.grid_frames] == ["@txl.kernel(warps=4, arch=arch, grid=64)"]
     assert "test_lite.py" in entry.place

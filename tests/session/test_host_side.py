@@ -148,6 +148,13 @@ def test_our_own_kernels_build_and_are_safe_to_replay():
     safety.check_module(cubin, force=False)
 
 
+def test_what_nvrtc_keeps_of_cudas_libraries_is_no_variable_of_the_kernel():
+    internal = "_ZN34_INTERNAL_00000000_4_k_cu_7cb4ec87"
+    assert safety._CONSTANT.match(f"{internal}4cuda3ptx3__411sem_acq_relE")
+    assert safety._CONSTANT.match("_ZN18cooperative_groups4__v112thread_group12thread_scopeE")
+    assert not safety._CONSTANT.match(f"{internal}7counterE")
+
+
 @pytest.mark.compiler
 def test_a_module_that_prints_is_not_replayed():
     from tirx_prof.codegen.compiler import compile_cuda

@@ -53,7 +53,7 @@ class Finding:
     program_gain_ns: float | None = None
 
     def __str__(self) -> str:
-        place = [f"at {it.file}:{it.line}: {it.text}" for it in self.frames[-1:]]
+        place = describe_place(self.frames)
         details = [*self.evidence, f"Try: {self.advice}"]
         gain = f": {_QUALIFIERS[self.basis]} {self.share:.0%} ({text.duration(self.gain_ns)})"
         lines = [
@@ -62,3 +62,12 @@ class Finding:
             *(line for it in details for line in textwrap.wrap(text.printable(it), _WIDTH - 3)),
         ]
         return "\n   ".join(map(text.printable, lines))
+
+
+def describe_place(frames: tuple[Frame, ...]) -> list[str]:
+    """A finding's line; for a helper in another file, also the kernel's line that leads to it."""
+    lines = [f"at {it.file}:{it.line}: {it.text}" for it in frames[-1:]]
+    if frames and frames[-1].file != frames[0].file:
+        caller = next(it for it in reversed(frames) if it.file == frames[0].file)
+        lines.append(f"from {caller}: {caller.text}")
+    return lines

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from tirx_prof.analysis.finding import describe_place
 from tirx_prof.report import phrases
 from tirx_prof.report.digest import Digest, KernelRow, Lead, all_ranks_ns
 from tirx_prof.report.ranks import Folded, as_ranges
@@ -131,6 +132,6 @@ def _finding(digest: Digest, number: int, folded: Folded[Lead], *, in_full: bool
     return [
         text.printable(title),
         *wrapped([gain], "   "),
-        *(text.printable(f"   at {it.file}:{it.line}: {it.text}") for it in finding.frames[-1:]),
+        *(text.printable(f"   {line}") for line in describe_place(finding.frames)),
         *wrapped([*finding.evidence, f"Try: {finding.advice}"], "   "),
     ]

@@ -9,8 +9,10 @@ from tirx_prof.session.reach import FORCING, NotReplayableError
 
 _COMMUNICATES = re.compile(r"nccl|nvshmem", re.IGNORECASE)
 _HOST_SERVICES = {"vprintf": "printf", "malloc": "malloc", "free": "free"}
-# The compiler's literals and tables, and the constants that NVRTC keeps of CUDA's C++ library.
-_CONSTANT = re.compile(r"\$str|__unnamed|__cudart_|_ZN4cuda")
+# The compiler's literals and tables, and the constants that NVRTC keeps of CUDA's C++ libraries.
+_CONSTANT = re.compile(
+    r"\$str|__unnamed|__cudart_|_ZN(\d+_INTERNAL_\w+?)?(4cuda|18cooperative_groups)"
+)
 
 
 def check_name(name: str, *, force: bool) -> None:

@@ -44,7 +44,10 @@ def _too_few_blocks(evidence: Evidence, it: Examination, sm: Limits) -> Iterator
     blocks, fitting = it.shape.blocks, max(_blocks_per_sm(it, sm), 1)
     filled = blocks / (it.sm_count * fitting)
     is_starved = filled <= _FEW_BLOCKS and _is_underused(evidence) and not it.is_pipelined
-    if blocks > (1 - _IDLE_SMS) * it.sm_count and not (is_starved and evidence.time_ns):
+    # A large block on each SM is as many warps as it takes.
+    has_few_warps = blocks * it.shape.threads / (it.sm_count * sm.threads) <= _LOW_OCCUPANCY
+    lacks_warps = is_starved and has_few_warps and evidence.time_ns
+    if blocks > (1 - _IDLE_SMS) * it.sm_count and not lacks_warps:
         return
     share = _gain(evidence, filled if is_starved else blocks / it.sm_count)
     yield evidence.finding(

@@ -53,13 +53,15 @@ def find(view: LaunchView, wakeups: Wakeups) -> Iterator[Finding]:
     """Findings for the workers' waits. A waiting producer has a full pipeline, which is good."""
     if view.does(Work.ISSUES).any():  # an MMA issuer waits when all is well; see rules/tcgen05.py
         return
-    data = view.rows_of(DATA_WAITS) & view.workers[view.lane]
+    # Where nothing is loaded asynchronously, a spin on memory is a barrier between blocks.
+    spins = view.rows_of([SiteKind.POLL]) & ~view.does(Work.LOADS).any()
+    data = view.rows_of(DATA_WAITS) & ~spins & view.workers[view.lane]
     first = _first_fills(view, data)
     if first.any():
         yield _prologue(view, first)
     if (data & ~first).any():
         yield _starved(view, data & ~first, wakeups)
-    barriers = view.rows_of(BARRIER_WAITS) & view.workers[view.lane]
+    barriers = (view.rows_of(BARRIER_WAITS) | spins) & view.workers[view.lane]
     if view.is_timeline and first.any():
         filled_ns = view.per_lane(first, view.start_ns)
         barriers &= view.start_ns > filled_ns[view.lane]
