@@ -67,7 +67,7 @@ LAYOUTS = (
     (),
     *(
         (Slot(tag, 1, payload, 2),)
-        for tag in range(16)
+        for tag in range(32)
         for payload in (Payload.NONE, Payload.INT64)
     ),
 )
