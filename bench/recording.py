@@ -16,7 +16,7 @@ from tirx_prof.support.errors import BenchError
 from tirx_prof.support.gpu import require_gpu
 from tirx_prof.support.terminal import run_program
 
-# The loops take turns on stdin, so that both see the same machine.
+# The loops take turns on stdin, so that all see the same machine.
 _LOOP = """
 import sys, time, torch
 x, launches = torch.zeros(1024, device="cuda"), int(sys.argv[1])
@@ -29,36 +29,45 @@ for rounds, _ in enumerate(sys.stdin, 1):
     assert x[0].item() == rounds * launches
     print(seconds, flush=True)
 """
+# The least that any tool pays for each kernel's time: CUPTI's records, which nobody reads.
+_ONLY_CUPTI = """
+from tirx_prof.cupti import buffers, library, records
+buffers.register()
+library.call("cuptiActivityEnable", records.Kind.CONCURRENT_KERNEL)
+"""
 _MOST_LAUNCHES = 1 << 24  # that a float32 counts
 _SETTLE_S = 0.2
 
 
 def measure(launches: int, rounds: int) -> dict[str, float]:
-    """The medians over rounds of a loop's time alone and recorded, and the memory at the end."""
+    """The medians over rounds of a loop's time alone, under bare CUPTI and recorded; its memory."""
     with tempfile.TemporaryDirectory() as folder:
         script, capture = Path(folder, "loop.py"), Path(folder, "loop.tirxprof")
         script.write_text(_LOOP, encoding="utf-8")
+        bare = ["-c", _ONLY_CUPTI + _LOOP + "buffers.unregister()"]
         run = ["-m", "tirx_prof.cli", "run", "--quiet", "-o", str(capture)]
         loops = [
             subprocess.Popen(
-                [sys.executable, *lead, str(script), str(launches)],
+                [sys.executable, *words, str(launches)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
                 bufsize=1,
             )
-            for lead in ([], run)
+            for words in ([str(script)], bare, [*run, str(script)])
         ]
         times = [[_round(it) for it in loops] for _ in range(1 + rounds)][1:]
-        alone_mb, recorded_mb = map(_finish, loops)
+        alone_mb, _, recorded_mb = map(_finish, loops)
         recorded = int(max(tp.load(capture).kernels()["launches"]))
     if recorded != (1 + rounds) * launches:
         raise BenchError(f"{recorded} of {(1 + rounds) * launches} launches were recorded")
-    alone_s, recorded_s = map(statistics.median, zip(*times, strict=True))
+    alone_s, cupti_s, recorded_s = map(statistics.median, zip(*times, strict=True))
     return {
         "alone_us": 1e6 * alone_s / launches,
+        "only_cupti_us": 1e6 * cupti_s / launches,
         "recorded_us": 1e6 * recorded_s / launches,
-        "ratio": statistics.median(recorded / alone for alone, recorded in times),
+        "ratio": statistics.median(recorded / alone for alone, _, recorded in times),
+        "only_cupti_ratio": statistics.median(cupti / alone for alone, cupti, _ in times),
         "launches": recorded,
         "alone_peak_mb": alone_mb,
         "recorded_peak_mb": recorded_mb,

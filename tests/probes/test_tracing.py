@@ -30,9 +30,11 @@ def random_block(draw, markers, depth, in_loop=False):
             steps.append(marker.statement(None))
             markers[steps[-1]] = (marker, None)
         elif kind == "work":
-            steps.append(ir.Evaluate(ir.device_call("work", source="")))
+            steps.append(ir.Evaluate(ir.device_call("work", source=draw.choice(["", "for (;;)"]))))
         elif kind == "loop":
-            steps.append(tirx.While(CONDITION, random_block(draw, markers, depth - 1, True)))
+            body, trips = random_block(draw, markers, depth - 1, True), draw.randrange(4)
+            loop = tirx.For(tirx.Var("i", "int32"), 0, trips, tirx.ForKind.SERIAL, body)
+            steps.append(loop if trips else tirx.While(CONDITION, body))
         elif kind == "jump":
             jump = draw.choice([tirx.stmt.Break, tirx.stmt.Continue])()
             steps.append(tirx.IfThenElse(CONDITION, jump, None))
@@ -46,8 +48,8 @@ def random_block(draw, markers, depth, in_loop=False):
 def follow(statement, draw, path):
     """Appends the simple statements of one random path; returns the jump that ends it, if any."""
     blocks = ir.blocks_of(statement)
-    if isinstance(statement, tirx.While):
-        for _ in range(draw.randrange(4)):
+    if ir.is_loop(statement):
+        for _ in range(int(getattr(statement, "extent", draw.randrange(4)))):
             if follow(statement.body, draw, path) == "Break":
                 break
         return None
@@ -76,6 +78,9 @@ def record(path, packets):
                 records.append((it.tag >> 2, fields[it.clock_field], value))
             assert max(fields) < arguments[1] <= 4
             fields, stretches[-1] = {}, stretches[-1] + 1
+        elif method == "sync_if_due":
+            assert not fields
+            clock, stretches[-1] = None, stretches[-1] + 1
         elif method == "flush":
             assert not fields
             stretches, clock = [*stretches, 0], None
@@ -91,7 +96,7 @@ def test_every_path_records_its_markers_in_order_and_within_the_staging(shared_b
         block = random_block(random.Random(seed), markers, 3)
         body = Body(block, markers, (), (), True, lambda _: np.ones(1, bool))
         tracing = Tracing(body, Calls(0, 1), plain, REGIONS, (), 1)
-        slack = int(re.search(r"SharedSink<\d+, \d+, (\d+)", tracing.recorder)[1])
+        slack = int(re.search(r"SharedSink<\d+, \d+, \d+, (\d+)", tracing.recorder)[1])
         for trial in range(5):
             marked, probed, expected, work = [], [], [], 0
             follow(block, random.Random(trial), marked)

@@ -16,6 +16,7 @@ from tirx_prof.capture.layouts import (
     Slot,
 )
 from tirx_prof.capture.managed import Encoding
+from tirx_prof.capture.places import SiteKind
 from tirx_prof.codegen import ir
 from tirx_prof.codegen.ir import Stmt
 from tirx_prof.codegen.resources import KernelResources
@@ -30,12 +31,13 @@ from tirx_prof.support.gpu import capability
 
 _VALUE_FIELDS = {Payload.INT32: 1, Payload.UINT32: 1, Payload.INT64: 2}
 _BARRIERS = (Payload.MBARRIER, Payload.NAMED_BARRIER)
+_OPEN_ENDED = (SiteKind.MBARRIER, SiteKind.POLL, SiteKind.GRID)
 _INLINE_LOOP = re.compile(r"\b(for|while)\s*\(")
-_MOST_SHORT_TRIPS = 1024
+_MOST_SHORT_TRIPS = 1 << 16
 _FIRST_WITH_BULK_COPIES = 90
 _MOST_A_DRAIN = 56  # packets
 # The packets between two flushes: many where shared memory has room, since each flush is code.
-_STRETCHES = (48, 4)
+_STRETCHES = (256, 48, 4)
 
 
 @dataclass
@@ -57,8 +59,8 @@ class _Packet:
 class Tracing:
     """Packs neighbouring markers into packets, and chooses where those are stored and flushed.
 
-    A clock read has 32 bits. The host tells its wraps from the syncs at flushes, so a flush also
-    follows whatever may take seconds.
+    A clock read has 32 bits. The host tells its wraps from the syncs at flushes, and from one that
+    follows whatever else may work for seconds.
 
     Args:
         regions: The module's, in the order of their numbers.
@@ -85,17 +87,17 @@ class Tracing:
         self._before: dict[Stmt, list[Stmt]] = {}
         self._after: dict[Stmt, list[Stmt]] = {}
         self._instead: dict[Stmt, list[Stmt]] = {}
-        self._flushes = FlushPoints()
+        self._flushes = FlushPoints(self._is_brief)
         self._plan(body.statement, in_loop=False)
         if len(self._layouts) >> LAYOUT_BITS:
             raise MarkerError(f"{plain.name} has too many markers; use include= or exclude=")
         statement = self._rewrite(body.statement)
         staging, slack = self._find_staging(statement, plain, groups)
         if isinstance(staging, Staging):
-            idle_warp = idle_warp if self._flushes.chosen else None
-            idle = "tirx_prof::kNoIdleWarp" if idle_warp is None else idle_warp
-            half = (staging.packets - CONTROL_PACKETS) // 2
-            sink = f"SharedSink<{staging.offset_bytes}, {half}, {slack}, {groups}, {idle}>"
+            halves = 2 if self._flushes.chosen else 1
+            idle = "tirx_prof::kNoIdleWarp" if idle_warp is None or halves == 1 else idle_warp
+            sizes = f"{halves}, {(staging.packets - CONTROL_PACKETS) // halves}, {slack}"
+            sink = f"SharedSink<{staging.offset_bytes}, {sizes}, {groups}, {idle}>"
             encoding = Encoding("shared", shared_end_bytes=staging.end_bytes)
         else:
             self._flushes.choose(statement, math.inf)
@@ -112,7 +114,11 @@ class Tracing:
             return f"{plain.arch} has no bulk copies", 0
         for stretch in _STRETCHES:
             slack = self._flushes.choose(statement, stretch) + 1  # and a sync
-            sizes = (CONTROL_PACKETS + 2 * (slack + it) for it in (stretch, _MOST_A_DRAIN))
+            sizes = [CONTROL_PACKETS + 2 * (slack + it) for it in (stretch, _MOST_A_DRAIN)]
+            if not self._flushes.chosen:  # all of a lane's packets wait until its end
+                sizes = [CONTROL_PACKETS + slack] * 2
+            elif stretch > _MOST_A_DRAIN:
+                continue
             if isinstance(staging := find_staging(plain, groups, *sizes), Staging):
                 break
         return staging, slack
@@ -143,6 +149,11 @@ class Tracing:
             return _may_take_long(step)
         inner = (it for block in ir.blocks_of(step) for it in flatten(block))
         return not ir.is_loop(step) and any(map(self._is_long, inner))
+
+    def _is_brief(self, loop: Stmt) -> bool:
+        """Whether a loop needs no sync: it has no long step, and waits only within its block."""
+        steps = (it for it in ir.walk(loop) if it not in self._body.holders)
+        return not any(_may_take_long(it) or wait_kind(it) in _OPEN_ENDED for it in steps)
 
     def _add(self, packet: _Packet, statement: Stmt, in_loop: bool) -> _Packet:
         """Add a marker's record to the packet, or else to a new one, which is returned."""
@@ -191,15 +202,16 @@ class Tracing:
         if packet.last is not None:
             layout = self._layouts.setdefault(tuple(packet.slots), len(self._layouts))
             calls = [self._call("put", layout, packet.used_fields, len(packet.slots))]
-            self._flushes.puts.add(calls[0])
-            calls += [self._flush(packet.syncs)] if may_flush else []
+            calls += [self._call("sync_if_due")] if packet.syncs else []
+            self._flushes.puts.update(calls)
+            calls += [self._flush()] if may_flush else []
             if not in_loop:
                 side, latest = self._after, packet.last
             side.setdefault(latest, []).extend(calls)
         return _Packet()
 
-    def _flush(self, is_needed: bool = False) -> Stmt:
-        return self._flushes.option(self._call("flush"), is_needed)
+    def _flush(self) -> Stmt:
+        return self._flushes.option(self._call("flush"))
 
     def _payload(self, marker: Marker) -> Payload:
         if marker.barrier is not None:
@@ -224,8 +236,11 @@ def _may_take_long(statement: Stmt) -> bool:
         return False
     if isinstance(statement, ir.While):
         return True
-    if ir.is_loop(statement) and not 0 < (ir.constant(statement.extent) or 0) <= _MOST_SHORT_TRIPS:
-        return True
+    if ir.is_loop(statement):
+        # A loop that starts at the thread's index has no constant extent, but a constant end.
+        bounds = map(ir.constant, (statement.extent, statement.min + statement.extent))
+        if all(it is None or it > _MOST_SHORT_TRIPS for it in bounds):
+            return True
     inline = (it for it in ir.calls_in(statement) if it.op.name == "tirx.cuda.func_call")
     has_loop = any(_INLINE_LOOP.search(str(it.args[-1].value)) for it in inline)
     return has_loop or any(map(_may_take_long, ir.blocks_of(statement)))

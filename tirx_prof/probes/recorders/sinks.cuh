@@ -30,12 +30,12 @@ struct GlobalSink {
 constexpr uint32_t kNoIdleWarp = ~0u;
 
 // Packets wait in two halves of shared memory, and a full half leaves by a bulk copy. The pass puts
-// at most kSlack of them between two looks at `full`.
+// at most kSlack of them between two looks at `full`. One half will do if it holds them all.
 //
 // Starting that copy takes a fence of some hundred cycles. So if the kernel has an idle warp, a lane
 // only hands its half to a thread there.
-template <uint32_t kOffsetBytes, uint32_t kHalfPackets, uint32_t kSlack, uint32_t kGroups,
-          uint32_t kIdleWarp>
+template <uint32_t kOffsetBytes, uint32_t kHalves, uint32_t kHalfPackets, uint32_t kSlack,
+          uint32_t kGroups, uint32_t kIdleWarp>
 struct SharedSink {
   // Before each lane's halves. What is seldom needed waits here, and takes no register.
   struct alignas(16) Control {
@@ -53,7 +53,7 @@ struct SharedSink {
   uint32_t cursor, limit = kNever;
 
   static TIRX_PROF_INLINE uint32_t control_of(uint32_t group) {
-    return staging_of(kOffsetBytes, CONTROL_PACKETS + 2 * kHalfPackets, group);
+    return staging_of(kOffsetBytes, CONTROL_PACKETS + kHalves * kHalfPackets, group);
   }
 
   static TIRX_PROF_INLINE Control& at(uint32_t address) {
@@ -131,7 +131,7 @@ struct SharedSink {
     const uint32_t packets = min((cursor - half()) / PACKET_BYTES, room);
     lane.copy_last(half(), lane.end - room, packets);
     // Shared memory must outlive the last bulk copy.
-    if (!kHandsOver && lane.end && room < lane.capacity) await_copies();
+    if (kHalves > 1 && !kHandsOver && lane.end && room < lane.capacity) await_copies();
     return lane.capacity - room + packets;
   }
 

@@ -56,6 +56,10 @@ struct TraceRecorder : Probe<TraceRecorder<Sink>> {
     }
   }
 
+  static TIRX_PROF_INLINE void sync_if_due(uint64_t* state) {
+    if (__builtin_expect(of(state).clock - of(state).synced >= kSyncCycles, 0)) of(state).sync();
+  }
+
   TIRX_PROF_INLINE void sync() {
     const uint64_t cycles = read_cycles(), ns = read_ns();
     const uint32_t head = uint32_t(ns >> 32) << LAYOUT_BITS | SYNC_LAYOUT;
