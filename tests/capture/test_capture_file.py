@@ -69,6 +69,16 @@ def test_a_capture_of_format_3_opens_whole(tmp_path):
     assert plain(tp.load(tmp_path / "again").recording) == plain(capture.recording)
 
 
+def test_a_capture_of_format_4_opens_whole(tmp_path):
+    capture = tp.load(VERSION_3.with_name("capture-v4.tirxprof"))
+    (trace,) = capture.recording.traces
+    assert trace.launches[0].slowdown.fraction == pytest.approx(0.0442, abs=1e-4)
+    assert trace.examination.tracks.mean("DRAM") == pytest.approx(29.4, abs=0.1)
+    assert len(trace.examination.sampled_waits) == 4
+    capture.save(tmp_path / "again")
+    assert plain(tp.load(tmp_path / "again").recording) == plain(capture.recording)
+
+
 def test_a_program_is_saved_whole(tmp_path):
     ranks = [model(0).capture(), model(1, fault="tuned").capture()]
     merged = tp.merge([*ranks, transposition()])

@@ -6,10 +6,12 @@ import time
 import numpy as np
 import pytest
 
+import tirx_prof as tp
 from tests.report import subjects
 from tests.report.browsing import FIRST_ROW, LEFT, RIGHT, details, pixels, point, settle, stretch
 from tests.report.subjects import HOSTILE, content_of, fault, launches_of, quietly
 from tests.support.buffers import BEGIN, END, INSTANT, managed_capture, managed_lane, steady_timer
+from tests.support.commands import ROOT
 from tirx_prof.support import text
 
 api = pytest.importorskip("playwright.sync_api")
@@ -282,3 +284,15 @@ def test_a_million_records_in_one_lane_are_quick(show):
     assert len(html.encode()) < 5_000_000
     assert last - first == pytest.approx(capture.span_ns / 2, abs=1)
     assert "Left out" not in page.inner_text("main")
+
+
+def test_the_units_are_drawn_and_read_out_under_the_pointer(show):
+    capture = tp.load(ROOT / "tests/data/capture-v4.tirxprof")
+    page = show(capture.to_html())
+    canvas = page.locator("#units canvas")
+    assert "DRAM 29%" in canvas.get_attribute("aria-label")
+    canvas.scroll_into_view_if_needed()
+    settle(page)
+    canvas.hover(position={"x": LEFT + 3, "y": 80})
+    first = capture.trace.examination.tracks.percents["active SMs"][0]
+    assert f"active SMs\n{first:g}%" in page.locator(".tip").inner_text()
