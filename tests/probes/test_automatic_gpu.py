@@ -169,15 +169,9 @@ def test_the_wgmma_wait_reads_as_in_most_warps(marked):
         own = np.array([region in site.name for site in trace.sites])[trace.sums.site]
         return trace.sums.cycles[own] / trace.lanes.cycles[trace.sums.lane[own]]
 
-    def kernel(**options):
-        return gemm.make_kernel(config, lambda: tp.CudaProfiler(**options))
-
-    if marked:
-        usual, each = (shares("mma", kernel(**it)) for it in ({}, {"lanes": "warp"}))
-    else:
-        usual, each = (
-            shares("pending=1", kernel(profiler_enabled=False), auto=True, lanes=it)
-            for it in (None, "warp")
-        )
+    kernel = gemm.make_kernel(config, lambda: tp.CudaProfiler(profiler_enabled=marked))
+    region = "mma" if marked else "pending=1"
+    usual = shares(region, kernel, auto=not marked)
+    each = shares(region, kernel, auto=True, lanes="warp")
     assert usual.mean() == pytest.approx(np.median(each), abs=0.03)
     assert usual.mean() > 0.3

@@ -24,7 +24,7 @@ def read_slices(path):
         if packet.HasField("track_descriptor"):
             track = packet.track_descriptor
             tracks[track.uuid] = (*tracks[track.parent_uuid], track.name)
-        if not packet.HasField("track_event"):
+        if not packet.HasField("track_event") or packet.track_event.type == TrackEvent.TYPE_COUNTER:
             continue
         event, now = packet.track_event, packet.timestamp
         stack = stacks[event.track_uuid]

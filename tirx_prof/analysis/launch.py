@@ -140,7 +140,13 @@ class LaunchView:
         if sum(self.trace.role_name(other) == role for other in beside) == 1:
             return role
         groups, group = self.launch.groups, self.group[lane]
-        return f"{role} at warp {groups[group].thread // 32}" if groups else f"{role} {group}"
+        if not groups:
+            return f"{role} {group}"
+        warp = groups[group].thread // 32
+        is_alone = sum(it.thread // 128 == warp // 4 for it in groups) == 1
+        if is_alone and Work.MMA in groups[group].work and warp % 4 == 1:
+            warp -= 1  # a warpgroup that waits for wgmma records in its second warp
+        return f"{role} at warp {warp}"
 
     def all_workers_in(self, lane: Array, start_ns: Array, end_ns: Array, weight: Array) -> Array:
         """For each block, how long all workers at once are in intervals of weight 1, none of -1."""
