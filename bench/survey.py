@@ -26,6 +26,7 @@ import tirx_prof as tp
 from tirx_prof.capture.places import WAITS
 from tirx_prof.codegen import ir
 from tirx_prof.probes.options import MODES, ProbeOptions, Share
+from tirx_prof.session.builds import Builds
 from tirx_prof.session.splitting import MOST_REPLAYS
 from tirx_prof.support import text
 from tirx_prof.support.files import write_text
@@ -48,7 +49,7 @@ def survey_module(name: str) -> Result:
         arch = os.environ["TIRX_PREPARE_CUDA_ARCH"] = module.KERNEL_META["runtime_cuda_archs"][0]
         config = dict(module.CONFIGS[0])
         label = config.pop("label", "")
-        kernels = list(_flattened(module.get_kernel(**config)))
+        source, kernels = _kernels_of(module, config)
     except Exception as error:  # the module's own, such as for want of a GPU or of another package
         return {"unavailable": _first_line(error)}
     steps: dict[str, Callable[[Any], Result]] = {
@@ -61,7 +62,20 @@ def survey_module(name: str) -> Result:
     for kernel, it in zip(kernels, found, strict=True):
         if all(it[mode].get("added_spill_bytes") for mode in MODES):
             it["split"] = _attempt(functools.partial(_split, arch=arch), kernel)
-    return {"arch": arch, "config": label, "functions": found}
+    return {"arch": arch, "config": label, "source": source, "functions": found}
+
+
+def _kernels_of(module: Any, config: Mapping[str, Any]) -> tuple[str, list[Any]]:
+    """A module's kernels, and which function gave them: some make theirs only to compile them."""
+    try:
+        return "get_kernel", list(_flattened(module.get_kernel(**config)))
+    except Exception:
+        builds = Builds()
+        with builds.recording():
+            module.prepare_bench(**config)
+        if not builds.seen:
+            raise
+        return "prepare_bench", [it.lowering.module for it in builds.seen if it.lowering]
 
 
 def _flattened(kernels: Any) -> Iterator[Any]:
