@@ -33,10 +33,10 @@ def test_the_readme_lists_every_page():
     assert {page.path.resolve() for page in PAGES[1:]} <= targets(README)
 
 
-def test_every_picture_is_shown_and_is_a_png():
+def test_every_picture_is_shown_and_is_a_webp():
     pictures = {path.resolve() for path in (ROOT / "docs/images").iterdir()}
-    assert pictures == {it for page in PAGES for it in targets(page) if it.suffix == ".png"}
-    assert all(path.read_bytes().startswith(b"\x89PNG") for path in pictures)
+    assert pictures == {it for page in PAGES for it in targets(page) if it.suffix == ".webp"}
+    assert all(path.read_bytes()[8:12] == b"WEBP" for path in pictures)
 
 
 def test_the_pages_that_the_code_names_exist():

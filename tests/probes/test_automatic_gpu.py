@@ -166,11 +166,11 @@ def test_the_wgmma_wait_reads_as_in_most_warps(marked):
 
     def shares(region, kernel, **options):
         trace = tp.profile(kernel, "summary", **options)(*arguments).trace
-        own = np.array([region in site.name for site in trace.sites])[trace.sums.site]
+        own = np.array([bool(re.search(region, it.name)) for it in trace.sites])[trace.sums.site]
         return trace.sums.cycles[own] / trace.lanes.cycles[trace.sums.lane[own]]
 
     kernel = gemm.make_kernel(config, lambda: tp.CudaProfiler(profiler_enabled=marked))
-    region = "mma" if marked else "pending=1"
+    region = "^mma$" if marked else "pending=1"
     usual = shares(region, kernel, auto=not marked)
     each = shares(region, kernel, auto=True, lanes="warp")
     assert usual.mean() == pytest.approx(np.median(each), abs=0.03)

@@ -15,24 +15,30 @@ _OF_PEAK = "avg.pct_of_peak_sustained_elapsed"
 _DRAM_BYTES = ("dram__bytes_read.sum", "dram__bytes_write.sum")
 _L2_SECTORS = "lts__t_sectors_srcunit_tex.sum"  # counted at L2, so that a multicast counts once
 _SECTOR_BYTES = 32
-_PIPES = ("sm__issue_active", *(f"sm__inst_executed_pipe_{it}" for it in ("xu", "fp64", "alu")))
+_PIPES = {
+    f"sm__issue_active.{_OF_PEAK}": "issue slots used",
+    f"sm__inst_executed_pipe_xu.{_OF_PEAK}": "special functions, of peak",
+    f"sm__inst_executed_pipe_fp64.{_OF_PEAK}": "FP64, of peak",
+    f"sm__inst_executed_pipe_alu.{_OF_PEAK}": "ALU, of peak",
+    f"sm__pipe_fma_cycles_active.{_OF_PEAK}": "FMA, of peak",
+}
 _PERCENTS: dict[Unit, tuple[str, ...]] = {
     "DRAM": (f"gpu__dram_throughput.{_OF_PEAK}", f"dram__throughput.{_OF_PEAK}"),
     "L2": (f"lts__throughput.{_OF_PEAK}",),
     "L1": (f"l1tex__throughput.{_OF_PEAK}",),
     "tensor cores": (f"sm__pipe_tensor_cycles_active.{_OF_PEAK}",),
-    "arithmetic": tuple(f"{it}.{_OF_PEAK}" for it in (*_PIPES, "sm__pipe_fma_cycles_active")),
+    "arithmetic": tuple(_PIPES),
 }
 _SM_THROUGHPUT = f"sm__throughput.{_OF_PEAK}"  # it includes loads and stores, so it is second best
 _SHARED_WAVEFRONTS = "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum"
 _ALL_WAVEFRONTS = "l1tex__data_pipe_lsu_wavefronts.sum"
-METRICS = (
-    *_DRAM_BYTES,
-    _L2_SECTORS,
-    *_PERCENTS["arithmetic"],
-    _SHARED_WAVEFRONTS,
-    _ALL_WAVEFRONTS,
-)
+METRICS = {
+    **dict(zip(_DRAM_BYTES, ("DRAM read", "DRAM written"), strict=True)),
+    _L2_SECTORS: "L2 sectors for the SMs",
+    **_PIPES,
+    _SHARED_WAVEFRONTS: "shared wavefronts",
+    _ALL_WAVEFRONTS: "L1 and shared wavefronts",
+}
 
 ROOFLINE = 0.85  # of the ceiling of DRAM or of the tensor cores
 BUSY = 0.6  # with every unit below it, the kernel waits for latency

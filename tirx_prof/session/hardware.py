@@ -1,6 +1,7 @@
 """The GPU's own view of a replay: its counters, its PC and PM samples, and the GPU's ceilings."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -38,10 +39,12 @@ _MOST_TRACK_SAMPLES = 20_000  # with those while the host launches and waits
 class Hardware:
     """Reads replays through CUPTI, and keeps what all kernels share until `close`.
 
-    `needed` are the metrics to count where the chip has them; `wanted` are the user's.
+    `needed` labels the metrics to count where the chip has them; `wanted` are the user's.
     """
 
-    def __init__(self, recorder: Recorder, needed: Sequence[str], wanted: Sequence[str]) -> None:
+    def __init__(
+        self, recorder: Recorder, needed: Mapping[str, str], wanted: Sequence[str]
+    ) -> None:
         self._recorder, self._needed, self._wanted = recorder, needed, wanted
         self._catalogs: dict[int, tuple[Catalog, tuple[Metric, ...]]] = {}
         self._track_catalogs: dict[int, Catalog] = {}
@@ -156,7 +159,11 @@ class Hardware:
             check_support(invoke("ProfilerDeviceSupported", cuDevice=device, api=_RANGE_PROFILING))
             catalog = self._cleanup.enter_context(Catalog(chip_of(device)))
             names = [*self._wanted, DEFAULT_PRESET, *filter(catalog.has, self._needed)]
-            self._catalogs[device] = catalog, catalog.resolve(names)[0]
+            metrics = tuple(
+                dataclasses.replace(it, label=it.label or self._needed.get(it.name, ""))
+                for it in catalog.resolve(names)[0]
+            )
+            self._catalogs[device] = catalog, metrics
         return self._catalogs[device]
 
 

@@ -9,7 +9,7 @@ from tirx_prof.analysis.evidence import Evidence
 from tirx_prof.analysis.finding import Finding
 from tirx_prof.analysis.rules import divergence, hardware, latency, memory
 
-METRICS = (*verdict.METRICS, *latency.METRICS)
+METRICS = verdict.METRICS | latency.METRICS
 
 
 def find(evidence: Evidence) -> list[Finding]:

@@ -15,7 +15,7 @@ from tirx_prof.support import text
 from tirx_prof.support.integers import ceil_div
 
 _WARPS = "sm__warps_active.avg.per_cycle_active"
-METRICS = (_WARPS,)
+METRICS = {_WARPS: "warps on an SM"}
 
 _REACHABLE = 0.95  # of a ceiling, by a kernel that does real work
 _UNDERUSED = 0.7  # the load of the busiest unit
