@@ -24,7 +24,7 @@ def add_commands(commands: Any) -> None:
         "doctor", help="check TVM, compiler, driver, GPU, CUPTI and counters"
     )
     doctor.add_argument(
-        "--package", choices=[it.module for it in PACKAGES], help="of TIRx; default tvm"
+        "--package", choices=[it.module for it in PACKAGES], help="by default the first installed"
     )
     doctor.set_defaults(run=_doctor)
 
