@@ -26,18 +26,21 @@ def prefill(
     scale: float | None = None,
     return_lse: bool = False,
     out: torch.Tensor | None = None,
+    layout: str = "NHD",
 ) -> Result:
     """Attention over dense tensors: `softmax(scale * q @ k.T) @ v`, on the current stream.
 
     A query that sees no key gives zeros, and a log-sum-exp of minus infinity.
 
     Args:
-        q: `[batch, queries, heads, dim]`, contiguous, in bfloat16 or float16; dim is 64 or 128.
+        q: `[batch, queries, heads, dim]`, in bfloat16 or float16; dim is a multiple of 8 up to 128.
+            Like k, v and out, it may be any view with contiguous rows that are aligned to 16 bytes.
         k, v: `[batch, keys, kv_heads, dim]`, where kv_heads divides heads.
         causal: Apply a causal mask, which is aligned to the last key.
         scale: The factor on the scores; by default `1 / sqrt(dim)`.
         return_lse: Also return the natural log-sum-exp, as `[batch, queries, heads]`.
         out: Where to write the output.
+        layout: With "HND", heads come before tokens in every tensor, as in torch's attention.
 
     Returns:
         The output, shaped like `q`; with `return_lse`, the output and the log-sum-exp.
@@ -46,6 +49,12 @@ def prefill(
         OperandError: The kernel does not support these tensors.
         DeviceError: The GPU is not a Hopper.
     """
+    if layout != "NHD":
+        q, k, v, out = _tokens_first(layout, q=q, k=k, v=v, out=out)
+        result = prefill(q, k, v, causal=causal, scale=scale, return_lse=return_lse, out=out)
+        if isinstance(result, torch.Tensor):
+            return result.transpose(1, 2)
+        return result[0].transpose(1, 2), result[1].transpose(1, 2)
     if is_traced(q, k):
         operator = _PREFILL_OPERATORS[1 if return_lse else 0]
         return _written_to(out, operator(q, k, v, bool(causal), scale))
@@ -142,6 +151,17 @@ def _describe_decode(
     plans.check_decode(q, keys, table[2].shape[0])
     operands.refuse_gradients(q=q, keys=keys, values=values)
     return (torch.empty_like(q), new_lse(q)) if return_lse else torch.empty_like(q)
+
+
+def _tokens_first(layout: str, **tensors: torch.Tensor | None) -> list[Any]:
+    if layout != "HND":
+        raise OperandError(f'layout is "NHD" or "HND", not {layout!r}')
+    given = {name: it for name, it in tensors.items() if it is not None}
+    operands.require_tensors(**given)
+    for name, tensor in given.items():
+        if tensor.ndim != 4:
+            raise OperandError(f"{name} is [batch, heads, tokens, dim]; got {tuple(tensor.shape)}")
+    return [None if it is None else it.transpose(1, 2) for it in tensors.values()]
 
 
 def _require_cache(cache: PagedCache) -> None:

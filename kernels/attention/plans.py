@@ -22,6 +22,8 @@ from tirx_prof.kernels.operands import OperandError
 
 HEAD_DIMS = (64, 128)
 _MOST_ELEMENTS = (1 << 31) - 1  # the kernels index with 32 bits
+_STRIDES = range(8, _MOST_ELEMENTS, 8)  # TMA steps by 16 bytes
+_PREFILL_DIMS = range(8, max(HEAD_DIMS) + 1, 8)
 Config = prefill_kernel.Config | decode_kernel.Config
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
@@ -127,13 +129,16 @@ def check_prefill(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
             "q is [batch, queries, heads, dim], and k and v are [batch, keys, kv_heads, dim]; "
             f"got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
         )
-    check_heads(q.shape[2], k.shape[2], q.shape[3])
+    if q.shape[3] not in _PREFILL_DIMS:
+        raise OperandError(f"the head dimension is a multiple of 8 up to 128, not {q.shape[3]}")
+    _check_groups(q.shape[2], k.shape[2])
     return dtype
 
 
-def prefill_key(q: torch.Tensor, k: torch.Tensor, *_: Any) -> Hashable:
+def prefill_key(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: Any) -> Hashable:
     """What a prefill's plan depends on. The kernel's host code checks the rest."""
-    return q.shape, k.shape, q.dtype, q.get_device()
+    strides = q.stride(), k.stride(), v.stride(), out is None or out.stride()
+    return q.shape, k.shape, q.dtype, q.get_device(), strides
 
 
 def plan_prefill(
@@ -150,14 +155,18 @@ def plan_prefill(
     dtype = check_prefill(q, k, v)
     batch, queries, heads, head_dim = q.shape
     log2_scale = _log2_scale(scale, head_dim)
-    operands.require_dense(q=q, k=k, v=v)
+    written = _checked_output(q, out, q=q, k=k, v=v)
+    _require_views(q=q, k=k, v=v, **written)
     if max(q.numel(), k.numel()) > _MOST_ELEMENTS:
         raise OperandError(f"q and k have at most {_MOST_ELEMENTS} elements each; split the batch")
-    gpu = operands.hopper_of(q=q, k=k, v=v, **_checked_output(q, out, q=q, k=k, v=v))
+    gpu = operands.hopper_of(q=q, k=k, v=v, **written)
     config = config or prefill_kernel.choose_config(dtype, head_dim, bool(causal))
+    if config.head_dim < head_dim:
+        raise OperandError(f"the config is for a head dimension up to {config.head_dim}")
     is_empty = not (q.numel() and k.numel())
+    spans_bytes = tuple(0 if it is None else operands.span_bytes(it) for it in (q, k, v, out))
     grid = () if is_empty else config.launch(batch * heads, queries, gpu.sm_count)
-    return PrefillPlan((0, 0, 0, 0), is_empty, config, bool(with_lse), (log2_scale, *grid))
+    return PrefillPlan(spans_bytes, is_empty, config, bool(with_lse), (log2_scale, *grid))
 
 
 def check_decode(q: torch.Tensor, keys: torch.Tensor, requests: int) -> str:
@@ -192,8 +201,9 @@ def plan_decode(
         raise OperandError(
             f"q has at most {_MOST_ELEMENTS} elements, and half as many in a request; split it"
         )
-    operands.require_dense(q=q)
-    gpu = operands.hopper_of(q=q, **_checked_output(q, out, q=q, **cache.tensors), **cache.tensors)
+    written = _checked_output(q, out, q=q, **cache.tensors)
+    operands.require_dense(q=q, **written)
+    gpu = operands.hopper_of(q=q, **written, **cache.tensors)
     config = config or decode_kernel.choose_config(dtype, head_dim)
     blocks, workers = config.launch(heads, cache.heads, gpu.sm_count)
     team, slots = merge_kernel.merge_team(workers, max(batch, 1)), 2 * workers
@@ -226,6 +236,10 @@ def check_heads(heads: int, kv_heads: int, head_dim: int) -> None:
     """Raise unless the kernels support this head dimension and these numbers of heads."""
     if head_dim not in HEAD_DIMS:
         raise OperandError(f"the head dimension is 64 or 128, not {head_dim}")
+    _check_groups(heads, kv_heads)
+
+
+def _check_groups(heads: int, kv_heads: int) -> None:
     if not 0 < kv_heads <= heads or heads % kv_heads:
         raise OperandError(f"the {heads} query heads are no multiple of the {kv_heads} KV heads")
 
@@ -243,6 +257,19 @@ def _log2_scale(scale: float | None, head_dim: int) -> float:
     return LOG2_E * float(scale)
 
 
+def _require_views(**tensors: torch.Tensor) -> None:
+    """Raise unless TMA can address each tensor as it lies."""
+    for name, tensor in tensors.items():
+        *outer, last = tensor.stride()
+        steps = [step for n, step in zip(tensor.shape, outer, strict=False) if n > 1]
+        if tensor.numel() and (last != 1 or any(it not in _STRIDES for it in steps)):
+            raise OperandError(
+                f"{name} has strides {tensor.stride()}, where TMA needs positive multiples of "
+                f"8 below 2^31 and then 1; pass {name}.contiguous()"
+            )
+    operands.require_aligned(**tensors)
+
+
 def _checked_output(
     like: torch.Tensor, out: torch.Tensor | None, **inputs: torch.Tensor
 ) -> dict[str, torch.Tensor]:
@@ -251,6 +278,5 @@ def _checked_output(
     operands.dtype_name(q=like, out=out)
     if out.shape != like.shape:
         raise OperandError(f"out must be {tuple(like.shape)}, not {tuple(out.shape)}")
-    operands.require_dense(out=out)
     operands.require_apart(out, **inputs)
     return {"out": out}

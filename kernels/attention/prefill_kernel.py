@@ -14,6 +14,7 @@ from tvm.script import tirx as T
 
 from tirx_prof.codegen.ir import Expr, PrimFunc
 from tirx_prof.kernels.addresses import buffer_at
+from tirx_prof.kernels.attention.prefill_arguments import PrefillTensors
 from tirx_prof.kernels.hopper import (
     Accumulator,
     OnlineSoftmax,
@@ -38,6 +39,8 @@ _REGISTERS = {2: (40, 232), 3: (32, 160)}
 @dataclass(frozen=True)
 class Config:
     """The compile-time choices of prefill. Lengths, heads, batch and scale are not.
+
+    `head_dim` is the width of the tiles, and serves the smaller dimensions too.
 
     With `defer`, a tile's output is stored during the next tile's steps, which takes more
     registers.
@@ -65,9 +68,9 @@ class Config:
 
 def choose_config(dtype: str, head_dim: int, causal: bool) -> Config:
     """The prefill config for a type, a head dimension and a mask."""
-    if head_dim == 64:  # softmax takes longer than the MMAs, so a third consumer fills the gap
-        return Config(dtype, head_dim, causal, consumers=3, stages=3, defer=False)
-    return Config(dtype, head_dim, causal)
+    if head_dim <= 64:  # softmax takes longer than the MMAs, so a third consumer fills the gap
+        return Config(dtype, 64, causal, consumers=3, stages=3, defer=False)
+    return Config(dtype, max(head_dim, 128), causal)
 
 
 @dataclass(frozen=True)
@@ -338,6 +341,7 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
     It writes the log-sum-exps only if `rows` has a place for each.
     """
     warps = 4 * (1 + config.consumers)
+    box_rows = config.tile_queries, config.tile_keys, config.tile_keys, TileStore.BOX[0]
 
     @T.prim_func
     def prefill(
@@ -351,17 +355,9 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
         blocks: T.int32,
         unit_tiles: T.int32,
     ) -> None:
-        batch, queries, keys = T.int32(), T.int32(), T.int32()
-        heads, kv_heads = T.int32(), T.int32()
-        Q = T.match_buffer(q, (batch, queries, heads, config.head_dim), config.dtype, align=1)
-        K = T.match_buffer(k, (batch, keys, kv_heads, config.head_dim), config.dtype, align=1)
-        V = T.match_buffer(v, (batch, keys, kv_heads, config.head_dim), config.dtype, align=1)
-        output = T.match_buffer(o, (batch, queries, heads, config.head_dim), config.dtype, align=1)
+        call = PrefillTensors((q, k, v, o), box_rows, config.dtype, config.head_dim)
+        q_map, k_map, v_map, o_map = T.meta_var(call.maps)
         log_sums = buffer_at(lse, (rows,))
-        q_map = TensorMap(Q, (1, config.tile_queries, 1, 64))
-        k_map = TensorMap(K, (1, config.tile_keys, 1, 64))
-        v_map = TensorMap(V, (1, config.tile_keys, 1, 64))
-        o_map = TensorMap(output, (1, TileStore.BOX[0], 1, 64))
         prof = profiler()
 
         T.device_entry()
@@ -375,7 +371,11 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
             v_map.prefetch()
             o_map.prefetch()
         pool = T.SMEMPool()
-        sizes = T.meta_var(_Sizes(batch, queries, keys, heads, kv_heads, blocks, unit_tiles))
+        sizes = T.meta_var(
+            _Sizes(
+                call.batch, call.queries, call.keys, call.heads, call.kv_heads, blocks, unit_tiles
+            )
+        )
         block = _Block(config, sizes, pool, [q_map, k_map, v_map], thread)
         pool.commit()
         block.q.pipeline.publish()

@@ -105,14 +105,16 @@ def test_the_reference_reads_the_page_table():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (
-            {"q": zeros(1, 4, 2, 96), "k": zeros(1, 4, 2, 96), "v": zeros(1, 4, 2, 96)},
-            "64 or 128, not 96",
-        ),
+        (dict.fromkeys("qkv", zeros(1, 4, 2, 100)), "multiple of 8 up to 128, not 100"),
+        (dict.fromkeys("qkv", zeros(1, 4, 2, 256)), "up to 128, not 256"),
         ({"q": zeros(1, 4, 3, 64)}, "3 query heads are no multiple of the 2"),
         ({"q": zeros(2, 4, 2, 64)}, r"q is \[batch"),
         ({"v": zeros(1, 5, 2, 64)}, r"q is \[batch"),
-        ({"k": zeros(1, 2, 4, 64).transpose(1, 2)}, r"pass k.contiguous\(\)"),
+        ({"k": zeros(1, 4, 64, 2).transpose(2, 3)}, r"pass k.contiguous\(\)"),
+        ({"v": zeros(1, 4, 1, 64).expand(1, 4, 2, 64)}, "v has strides"),
+        ({"out": zeros(1, 4, 2, 68)[..., :64]}, "out has strides"),
+        ({"layout": "BHSD"}, "layout is"),
+        ({"layout": "HND", "k": zeros(64)}, r"k is \[batch, heads, tokens"),
         ({"q": zeros(1, 4, 2, 64, dtype=torch.float32)}, "q is torch.float32"),
         ({"scale": -1.0}, "scale must be a positive"),
         ({"scale": math.nan}, "scale must be a positive"),
