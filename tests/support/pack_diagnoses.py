@@ -3,7 +3,8 @@
     python -m bench.diagnosis --keep FOLDER
     python -m tests.support.pack_diagnoses FOLDER tests/data/diagnosis.tar.xz
 
-Each timeline is cut down to its first block. Counters, samples and experiments stay whole.
+Each timeline is cut down to its first block, and samples lose their CUDA and their operands, which
+no rule reads. Counters, stalls and experiments stay whole.
 """
 
 import dataclasses
@@ -35,10 +36,25 @@ def first_block(trace):
     )
 
 
+def without_listing(trace):
+    if not trace.samples:
+        return trace
+    kernels = tuple(
+        dataclasses.replace(
+            kernel,
+            instructions=tuple(
+                dataclasses.replace(it, sass=it.opcode, cuda=None) for it in kernel.instructions
+            ),
+        )
+        for kernel in trace.samples.kernels
+    )
+    return dataclasses.replace(trace, samples=dataclasses.replace(trace.samples, kernels=kernels))
+
+
 def small_capture(file):
     """Its members are not deflated, so that xz finds what the captures have in common."""
     recording, content = load_recording(file), io.BytesIO()
-    traces = tuple(map(first_block, recording.traces))
+    traces = tuple(without_listing(first_block(it)) for it in recording.traces)
     with tempfile.TemporaryDirectory() as folder:
         save_recording(dataclasses.replace(recording, traces=traces), Path(folder, "cut"))
         with zipfile.ZipFile(Path(folder, "cut")) as cut, zipfile.ZipFile(content, "w") as stored:
