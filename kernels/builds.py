@@ -37,7 +37,7 @@ def build_whole(make_kernel: Callable[[Any], Any], config: Any, *uses: Any) -> A
     scratch.register_hooks()
     if not all(_is_ours(it) for it in (make_kernel, type(config), *uses)):
         return build(make_kernel(config), ARCH)
-    recipe = f"{make_kernel.__module__}.{make_kernel.__qualname__}({config!r}) for {ARCH}"
+    recipe = _recipe(make_kernel, config)
     if recipe in _adopted:
         return _adopted[recipe]
     key = None if _is_tvm_customised() else whole_builds.key_for(recipe)
@@ -53,9 +53,20 @@ def build_whole(make_kernel: Callable[[Any], Any], config: Any, *uses: Any) -> A
     return built
 
 
+def is_cached(make_kernel: Callable[[Any], Any], config: Any) -> bool:
+    """Whether the disk cache holds the whole build of `make_kernel(config)`."""
+    key = whole_builds.key_for(_recipe(make_kernel, config))
+    request = _UnparsedRequest(functools.partial(make_kernel, config))
+    return bool(key and whole_builds.load(key, lambda: tag_with_regions(request.module)))
+
+
 def adopt(builds: Iterable[Artifact]) -> None:
     """Have this process use builds of our kernels that another one has made."""
     _adopted.update({it._recipe: it for it in builds if it._recipe})
+
+
+def _recipe(make_kernel: Callable[[Any], Any], config: Any) -> str:
+    return f"{make_kernel.__module__}.{make_kernel.__qualname__}({config!r}) for {ARCH}"
 
 
 def _is_ours(thing: Any) -> bool:

@@ -11,7 +11,9 @@ from tirx_prof.kernels.gemm.config import (
     Form,
     Problem,
 )
+from tirx_prof.kernels.gemm.layer import linear
 from tirx_prof.kernels.gemm.model import candidates, choose_config, estimate_us
+from tirx_prof.kernels.gemm.precompiling import precompile
 from tirx_prof.kernels.gemm.tiled_gemm import build_kernel, make_kernel
 from tirx_prof.kernels.operands import ARCH, OperandError
 
@@ -31,7 +33,9 @@ __all__ = [
     "choose_config",
     "estimate_us",
     "gemm",
+    "linear",
     "make_kernel",
     "matmul",
+    "precompile",
     "prepare",
 ]

@@ -10,6 +10,7 @@ import torch
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.contract import Launcher, Plan, Tensors, layout
 from tirx_prof.kernels.gemm.config import TILING, Config
+from tirx_prof.kernels.gemm.menu import choose_from_menu
 from tirx_prof.kernels.gemm.plan import Inputs, make_plan
 from tirx_prof.kernels.gemm.reference import reference
 from tirx_prof.kernels.operands import OperandError
@@ -93,6 +94,11 @@ def prepare(
     plan = make_plan(inputs, out, config)
     arguments = plan.arguments(a, b, inputs.bias, inputs.scale_a, inputs.scale_b, out)
     return plan.config, operands.detached(arguments)
+
+
+def gemm_from_menu(a: Any, b: Any, bias: Any, activation: str | None, out: torch.Tensor) -> None:
+    """Launch the GEMM, untraced, with the best config of the menu that `precompile` builds."""
+    _LAUNCHER.launch((a, b, bias, None, None, out), (activation, None, False, choose_from_menu))
 
 
 def _run(

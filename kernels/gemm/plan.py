@@ -17,6 +17,7 @@ from tirx_prof.kernels.hopper import FP8
 from tirx_prof.kernels.hopper.host import TMA_ALIGNMENT_BYTES
 from tirx_prof.kernels.operands import OperandError
 
+Chooser = Callable[[Problem, int], Config]  # from a problem and the number of SMs
 _LARGEST_STRIDE = (1 << 31) - 1
 _cached_config = functools.lru_cache(maxsize=4096)(choose_config)
 
@@ -119,7 +120,7 @@ class GemmPlan(Plan[torch.Tensor]):
         return arguments if bias is None else (*arguments, bias)
 
 
-def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | None) -> GemmPlan:
+def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | Chooser | None) -> GemmPlan:
     """Check layouts, addresses and the device of inputs that passed `check`, and choose a build."""
     a, b, scale_b = inputs.a, inputs.b, inputs.scale_b
     shape = f"{len(a)}x{len(b)}x{a.shape[1]}"
@@ -160,8 +161,8 @@ def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | None) -> GemmP
     )
     dtype = FP8 if is_fp8 else operands.dtype_name(a=a)
     problem = Problem(len(a), len(b), a.shape[1], dtype, form, (a_bytes, b_bytes))
-    if config is None:
-        config = _cached_config(problem, gpu.sm_count)
+    if not isinstance(config, Config):
+        config = (config or _cached_config)(problem, gpu.sm_count)
     elif config.dtype != dtype:
         raise OperandError(f"the config is for {config.dtype}, but the operands are {dtype}")
     elif config.form.activation not in (None, form.activation) or (
