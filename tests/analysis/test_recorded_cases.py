@@ -1,5 +1,6 @@
 """The rules on what an H200 recorded for each case of `bench.diagnosis`."""
 
+import dataclasses
 import json
 import tarfile
 
@@ -11,6 +12,7 @@ from bench.diagnosis.score import answer_of
 from tests.support.commands import DATA
 from tests.support.forked import python_without_gpu
 from tests.support.pack_diagnoses import LEFT_OUT
+from tirx_prof.report.capture import Capture
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not of the whole grid")
 STORED = [it for it in CASES.values() if it.name != LEFT_OUT]
@@ -48,3 +50,15 @@ def test_a_kernel_at_its_roofline_is_told_so(folder, name, bound):
     kernel = tp.load(folder / f"{name}.tirxprof").diagnose().kernels[0]
     assert (kernel.verdict.bound, kernel.verdict.is_at_roofline) == (bound, True)
     assert not kernel.findings
+
+
+@pytest.mark.parametrize(("threads", "is_told"), [(256, True), (1024, False)])
+def test_one_large_block_on_each_sm_is_not_too_few(folder, threads, is_told):
+    """The recorded kernel waits for latency; only its grid is made up."""
+    recording = tp.load(folder / "few_blocks.tirxprof").recording
+    (trace,) = recording.traces
+    shape = dataclasses.replace(trace.examination.shape, grid=(128, 1, 1), block=(threads, 1, 1))
+    examination = dataclasses.replace(trace.examination, shape=shape)
+    traces = (dataclasses.replace(trace, examination=examination),)
+    (kernel,) = Capture(dataclasses.replace(recording, traces=traces)).diagnose().kernels
+    assert any("Too few blocks" in it.title for it in kernel.findings) == is_told

@@ -21,6 +21,7 @@ import numpy as np
 from tirx_prof.capture.file import load_recording, save_recording
 
 LEFT_OUT = "our_prefill"  # even one block of it is a third of the file
+FOR_TEXT = {"id": lzma.FILTER_LZMA2, "preset": 9 | lzma.PRESET_EXTREME, "lc": 4, "pb": 0}
 
 
 def first_block(trace):
@@ -36,19 +37,27 @@ def first_block(trace):
     )
 
 
+def without_cuda(sources):
+    return tuple(it for it in sources if not it.file.endswith(".cu"))
+
+
 def without_listing(trace):
+    trace = dataclasses.replace(trace, sources=without_cuda(trace.sources))
     if not trace.samples:
         return trace
     kernels = tuple(
         dataclasses.replace(
             kernel,
             instructions=tuple(
-                dataclasses.replace(it, sass=it.opcode, cuda=None) for it in kernel.instructions
+                dataclasses.replace(it, sass=it.opcode, cuda=None, cuda_line=None)
+                for it in kernel.instructions
             ),
         )
         for kernel in trace.samples.kernels
     )
-    return dataclasses.replace(trace, samples=dataclasses.replace(trace.samples, kernels=kernels))
+    sources = without_cuda(trace.samples.sources)
+    samples = dataclasses.replace(trace.samples, kernels=kernels, sources=sources)
+    return dataclasses.replace(trace, samples=samples)
 
 
 def small_capture(file):
@@ -67,7 +76,10 @@ def main(folder, out):
     kept = (it for it in sorted(Path(folder).glob("*.tirxprof")) if it.stem != LEFT_OUT)
     files = {it.name: small_capture(it) for it in kept}
     files["twins.json"] = Path(folder, "twins.json").read_bytes()
-    with tarfile.open(out, "w:xz", preset=9 | lzma.PRESET_EXTREME) as archive:
+    with (
+        lzma.open(out, "w", filters=[FOR_TEXT]) as xz,
+        tarfile.open(fileobj=xz, mode="w") as archive,
+    ):
         for name, content in files.items():
             member = tarfile.TarInfo(name)
             member.size = len(content)
