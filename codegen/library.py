@@ -20,7 +20,6 @@ from tirx_prof.support.files import StrPath, replacing
 
 TAKE_HOOK, RELEASE_HOOK = "tirx_prof.take_scratch", "tirx_prof.release_scratch"
 _HOOK = re.compile(r'c"(tirx_prof\.[\w.]+)\\00"')  # a string in the host code's LLVM IR
-_SAVE_IMPORTS = "runtime.ModulePackImportsToTensor"
 _SCRATCH = Path(__file__).with_name("standalone_scratch.cc")
 _IMAGE = """\
 .section .rodata
@@ -91,7 +90,7 @@ def link(executable: Any, compilation: Compilation) -> Library:
         options += [*(f"-I{it}" for it in libinfo.include_paths()), "-Wl,-z,nodelete"]
     with tempfile.TemporaryDirectory(prefix="tirx-prof-") as name:
         image, assembly, library = (Path(name, it) for it in ("image", "image.s", "library.so"))
-        saved = tvm_ffi.get_global_func(_SAVE_IMPORTS)(executable.mod).numpy().tobytes()
+        saved = ir.packed_imports(executable.mod)
         image.write_bytes(_with_cubin(saved, compilation))
         assembly.write_text(_IMAGE.format(image), encoding="utf-8")
         try:

@@ -1,7 +1,6 @@
 """The builds of our own kernels, which come whole from the disk cache where they can."""
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ from tirx_prof.codegen import ir, whole_builds
 from tirx_prof.codegen.artifact import Artifact
 from tirx_prof.kernels import scratch
 from tirx_prof.kernels.operands import ARCH
-from tirx_prof.probes.build import Request, build, requests
+from tirx_prof.probes.build import Request, build, remember
 from tirx_prof.probes.passes.regions import tag_with_regions
 
 _adopted: dict[str, Artifact] = {}
@@ -43,8 +42,7 @@ def build_whole(make_kernel: Callable[[Any], Any], config: Any, *uses: Any) -> A
     key = None if _is_tvm_customised() else whole_builds.key_for(recipe)
     request = _UnparsedRequest(functools.partial(make_kernel, config))
     if key and (built := whole_builds.load(key, lambda: tag_with_regions(request.module))):
-        requests[id(built)] = request
-        weakref.finalize(built, requests.pop, id(built))
+        remember(built, request)
     else:
         built = build(make_kernel(config), ARCH)
         if key:

@@ -22,6 +22,7 @@ _FROM_THE_ADAPTER = {
     *("While", "Call", "EQ", "ExprNode", "GE", "IntImm", "Max", "Or", "TensorLoad", "Var"),
     *("call_intrin", "call_packed", "const", "decl_buffer", "is_buffer_var", "script"),
     *("TVM_VERSION", "alloc_local", "emit_if", "is_thread_id", "store", "tile_operands"),
+    "parser_error",
 }
 
 

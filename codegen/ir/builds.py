@@ -120,6 +120,11 @@ def compiled(cubin: bytes) -> Any:
     return adapter.compiled(cubin)
 
 
+def packed_imports(host: Any) -> bytes:
+    """The device modules of a host module, as TVM saves them."""
+    return bytes(tvm_ffi.get_global_func(_PACK_IMPORTS)(host).numpy().tobytes())
+
+
 def live_builds() -> list[Built]:
     """The CUDA modules of this process that Python still refers to, without their IR."""
     return [
@@ -153,6 +158,6 @@ def _device_lowering(kernels: IRModule, target: Any, code_generator: Any) -> Low
 def _image(host: Any) -> bytes:
     """A module's imports as TVM would save them; empty if one of them cannot be saved."""
     try:
-        return bytes(tvm_ffi.get_global_func(_PACK_IMPORTS)(host).numpy().tobytes())
+        return packed_imports(host)
     except RuntimeError:
         return b""

@@ -20,6 +20,7 @@ ResultT = TypeVar("ResultT")
 
 DEVICE_ENTRY = "tirx.device_entry"
 DYNAMIC_SHARED_BYTES = "tirx.dyn_smem_bytes"  # the key of an AttrStmt, in apache-tvm only
+MIN_BLOCKS, MAX_REGISTERS = "tirx.launch_bounds_min_blocks_per_sm", "tirx.max_registers"
 _INT64_ARRAY_ELEMENT = 17  # TVMStructFieldKind::kInt64ArrayElem
 _MOST_REMEMBERED = 1 << 14
 
@@ -65,6 +66,11 @@ def buffer_behind(pointer: Expr) -> Buffer | None:
 def scope_of(buffer: Buffer) -> str:
     """The memory that a buffer is in, such as "global", "shared.dyn" or "local"."""
     return str(buffer.scope())
+
+
+def is_scalar(buffer: Buffer) -> bool:
+    """Whether a buffer has one element."""
+    return [constant(extent) for extent in buffer.shape] == [1]
 
 
 def call_name(value: Expr) -> str:

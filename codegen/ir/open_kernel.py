@@ -10,8 +10,6 @@ from tirx_prof.codegen.ir.adapter import adapter
 from tirx_prof.codegen.ir.entries import device_entries
 from tirx_prof.codegen.ir.nodes import Expr, Stmt
 
-_MIN_BLOCKS, _MAX_REGISTERS = "tirx.launch_bounds_min_blocks_per_sm", "tirx.max_registers"
-
 
 @dataclass(frozen=True)
 class OpenKernel:
@@ -53,7 +51,7 @@ def describe_open_kernel() -> OpenKernel:
         kind = type(frame).__name__
         if kind == "AttrFrame" and frame.attr_key == nodes.DEVICE_ENTRY:
             earlier.clear()
-        elif kind == "AttrFrame" and frame.attr_key in (_MIN_BLOCKS, _MAX_REGISTERS):
+        elif kind == "AttrFrame" and frame.attr_key in (nodes.MIN_BLOCKS, nodes.MAX_REGISTERS):
             attributes[str(frame.attr_key)] = nodes.constant(frame.value)
         elif kind == "LaunchThreadFrame" and "threadIdx" in str(frame.iter_var.thread_tag):
             axes.append(nodes.constant(frame.extent))
@@ -69,8 +67,8 @@ def describe_open_kernel() -> OpenKernel:
     threads = math.prod(size or 0 for size in sizes)
     return OpenKernel(
         threads if threads >= WARPGROUP_THREADS else None,
-        attributes.get(_MIN_BLOCKS) or 1,
-        attributes.get(_MAX_REGISTERS),
+        attributes.get(nodes.MIN_BLOCKS) or 1,
+        attributes.get(nodes.MAX_REGISTERS),
         tuple(earlier),
         tuple(conditions),
     )

@@ -171,18 +171,12 @@ class TileStore:
 
     def _store_rows(self, row_axis: int, end_row: Expr) -> None:
         """Store the warp's rows before `end_row`, each pair of columns from its own register."""
-        *outer, left = (self._at[axis] for axis in range(self._target.rank))
-        left += self._lane % 4 * 2
-        for half in range(2):
-            at = list(outer)
-            at[row_axis] += self._lane // 4 + 8 * half
-            with when(at[row_axis] < end_row):
-                start, columns = map(T.Bind, row_at(self._target, at))
-                for column in range(0, self._columns, 8):
-                    with when(T.And(left + column >= 0, left + column < columns)):
-                        address = start + 2 * T.Cast("int64", left) + 2 * column
-                        pair = self._packed[column // 4 + half]
-                        T.evaluate(T.ptx["st.global.b32"](T.reinterpret("handle", address), pair))
+
+        def store(place: Expr, pair: int) -> None:
+            T.evaluate(T.ptx["st.global.b32"](place, self._packed[pair]))
+
+        at = [self._at[axis] for axis in range(self._target.rank)]
+        _store_pairs(self._target, at, row_axis, end_row, self._lane, self._columns, 2, store)
 
     def _send(self, slab: Expr) -> None:
         buffers = self._staging.buffers
@@ -221,3 +215,38 @@ class TileStore:
             first = (self._start(slab) + column) // 4
             values = (self._packed[first + index] for index in range(4))
             T.evaluate(T.ptx["stmatrix.sync.aligned.m8n8.x4.shared.b16"](place, *values))
+
+
+def store_float32(
+    accumulator: Accumulator, target: TensorMap, at: Sequence[Expr], end_row: Expr, lane: Expr
+) -> None:
+    """Store a warp's 16 rows from `at`, unrounded and without TMA. Four lanes fill a sector."""
+
+    def store(place: Expr, pair: int) -> None:
+        values = (accumulator.registers[2 * pair + odd] for odd in range(2))
+        T.evaluate(T.ptx["st.global.v2.f32"](place, *values))
+
+    _store_pairs(target, at, -2, end_row, lane, accumulator.columns, 4, store)
+
+
+def _store_pairs(
+    target: TensorMap,
+    corner: Sequence[Expr],
+    row_axis: int,
+    end_row: Expr,
+    lane: Expr,
+    width: int,
+    element_bytes: int,
+    store: Callable[[Expr, int], None],
+) -> None:
+    """Call `store(address, index)` for each of a lane's pairs of columns within the target."""
+    left = corner[-1] + lane % 4 * 2
+    for half in range(2):
+        at = list(corner)
+        at[row_axis] += lane // 4 + 8 * half
+        with when(at[row_axis] < end_row):
+            start, columns = map(T.Bind, row_at(target, at[:-1]))
+            for column in range(0, width, 8):
+                with when(T.And(left + column >= 0, left + column < columns)):
+                    address = start + element_bytes * T.Cast("int64", left) + element_bytes * column
+                    store(T.reinterpret("handle", address), column // 4 + half)

@@ -26,6 +26,7 @@ class Idleness:
         start_ns: When it begins in each; it lasts until the wait ends.
         is_first: Whether the wait comes before its lane's first commit.
         issuers: A mask of the lanes that commit MMAs. In a pair, only one block has one.
+        issuing_blocks: A mask of the blocks that have one.
         done_ns: For each lane, when its last MMA is done.
     """
 
@@ -33,6 +34,7 @@ class Idleness:
     start_ns: Array
     is_first: Array
     issuers: Array
+    issuing_blocks: Array
     done_ns: Array
 
 
@@ -57,7 +59,8 @@ def find_idleness(view: LaunchView) -> Idleness | None:
     # What follows a lane's last commit is no wait for work.
     has_next = commits.lane[np.minimum(last + 1, len(keys) - 1)] == lane
     idle = (start_ns < end_ns) & has_next & (last + 1 < len(keys))
-    return Idleness(rows[idle], start_ns[idle], is_first[idle], issuers, lane_done_ns)
+    blocks = np.bincount(view.block_of, issuers) > 0
+    return Idleness(rows[idle], start_ns[idle], is_first[idle], issuers, blocks, lane_done_ns)
 
 
 def all_idle_ns(view: LaunchView, idleness: Idleness, chosen: Array) -> Array:
@@ -83,9 +86,7 @@ def all_idle_ns(view: LaunchView, idleness: Idleness, chosen: Array) -> Array:
 def shared_with_peers(view: LaunchView, idleness: Idleness, values: Array) -> Array:
     """A value for each block, in which a block without an issuer has its peer's."""
     peer = np.searchsorted(view.blocks, view.blocks ^ 1).clip(max=len(view.blocks) - 1)
-    is_led = (np.bincount(view.block_of, idleness.issuers) == 0) & (
-        view.blocks[peer] == view.blocks ^ 1
-    )
+    is_led = ~idleness.issuing_blocks & (view.blocks[peer] == view.blocks ^ 1)
     return np.where(is_led, values[peer], values)
 
 

@@ -70,6 +70,11 @@ def build(
         )
     finally:
         current_request.reset(token)
+    remember(artifact, request)
+    return artifact
+
+
+def remember(artifact: Artifact, request: Request) -> None:
+    """Keep an artifact's request for as long as it lives."""
     requests[id(artifact)] = request
     weakref.finalize(artifact, requests.pop, id(artifact))
-    return artifact

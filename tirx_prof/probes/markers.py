@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from tirx_prof.capture import layouts
 from tirx_prof.codegen import ir
 from tirx_prof.codegen.ir import Expr, IRModule, Stmt
 from tirx_prof.support.errors import Error, MarkerError
@@ -18,6 +19,9 @@ class Kind(Enum):
     INSTANT = "instant"
     ROLE = "role"
     LANES = "lanes"
+
+
+RECORD_KINDS = {Kind.BEGIN: layouts.BEGIN, Kind.END: layouts.END, Kind.INSTANT: layouts.INSTANT}
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,10 @@ from tirx_prof.codegen import ir
 from tirx_prof.codegen.ir import Buffer, Expr
 from tirx_prof.probes import intrinsics
 from tirx_prof.probes.intrinsics import as_condition
-from tirx_prof.probes.markers import Kind, Marker, misuse
+from tirx_prof.probes.markers import RECORD_KINDS, Kind, Marker, misuse
 from tirx_prof.probes.recorders.plan import LANE_THREADS
 
 OWN_GROUPS = "group"
-_RECORD_KINDS = {Kind.BEGIN: layouts.BEGIN, Kind.END: layouts.END, Kind.INSTANT: layouts.INSTANT}
 
 
 class CudaProfiler:
@@ -150,7 +149,7 @@ class CudaProfiler:
         if self.buffer is not None:
             if value is not None:
                 raise misuse("TVM's record layout has no values; use CudaProfiler() for them")
-            self._write(_RECORD_KINDS[kind], event, leader)
+            self._write(RECORD_KINDS[kind], event, leader)
             return
         if leader is not None:
             raise misuse("a lane has one recording thread; pass it as CudaProfiler(leader=)")

@@ -217,7 +217,6 @@ def _copies_in(statements: list[Stmt]) -> dict[Buffer | Expr, Expr]:
             copies[it.var] = it.value
         elif isinstance(it, ir.BufferStore) and stores[it.buffer] == 1:
             read.update(names_in(it.value))
-            is_scalar = [ir.constant(extent) for extent in it.buffer.shape] == [1]
-            if is_scalar and it.buffer.scope() == "local" and it.buffer not in read:
+            if ir.is_scalar(it.buffer) and it.buffer.scope() == "local" and it.buffer not in read:
                 copies[it.buffer] = it.value
     return copies

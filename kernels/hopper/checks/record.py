@@ -95,6 +95,6 @@ def _open_body() -> ir.Stmt:
 
 def _through_tvm(kind: type[Exception]) -> type[Exception]:
     """A subclass that keeps its type through TVM's callback and through its parser."""
-    own = type(kind.__name__, (kind, tvm.error.DiagnosticError), {"__module__": kind.__module__})
+    own: type[Exception] = ir.parser_error(kind)
     tvm_ffi.register_error(f"tirx_prof.{kind.__name__}", own)
     return own

@@ -11,7 +11,6 @@ from tirx_prof.probes.passes.reach import Unknown
 from tirx_prof.probes.passes.regions import has_jump
 from tirx_prof.support.errors import CompileError, SharedMemoryError
 
-_MIN_BLOCKS, _MAX_REGISTERS = "tirx.launch_bounds_min_blocks_per_sm", "tirx.max_registers"
 _ARCH = "sm_90a"
 
 
@@ -48,17 +47,17 @@ def _check_registers(kernel: Kernel, budgets: list[Event]) -> None:
     given = {
         str(it.attr_key): ir.constant(it.value)
         for it in kernel.statements
-        if ir.is_attribute(it, _MIN_BLOCKS) or ir.is_attribute(it, _MAX_REGISTERS)
+        if ir.is_attribute(it, ir.MIN_BLOCKS) or ir.is_attribute(it, ir.MAX_REGISTERS)
     }
     if not given:
         warn_at(
             budgets[0],
             "without launch bounds, ptxas may ignore set_registers, or launch with too few "
-            f'registers, so that the kernel hangs; put T.attr({{"{_MIN_BLOCKS}": 1}}) after '
+            f'registers, so that the kernel hangs; put T.attr({{"{ir.MIN_BLOCKS}": 1}}) after '
             "T.device_entry()",
         )
-    at_launch = given.get(_MAX_REGISTERS) or registers_per_thread(
-        kernel.threads, given.get(_MIN_BLOCKS) or 1
+    at_launch = given.get(ir.MAX_REGISTERS) or registers_per_thread(
+        kernel.threads, given.get(ir.MIN_BLOCKS) or 1
     )
     counts = np.array([np.where(kernel.threads_at(it), it.amount, at_launch) for it in budgets])
     is_set = np.any([kernel.threads_at(it) for it in budgets], axis=0)

@@ -57,8 +57,9 @@ def note(view: LaunchView) -> str:
 
 def _idle_share(view: LaunchView, idle: Idleness) -> float:
     idle_ns = all_idle_ns(view, idle, np.ones(len(idle.rows), bool)) + _last_idle_ns(view, idle)
-    issues = np.bincount(view.block_of, idle.issuers) > 0
-    return float(idle_ns.sum() / max((view.block_end_ns - view.block_start_ns)[issues].sum(), 1))
+    return float(
+        idle_ns.sum() / max((view.block_end_ns - view.block_start_ns)[idle.issuing_blocks].sum(), 1)
+    )
 
 
 def _waker(view: LaunchView, wakeups: Wakeups, region: int) -> int:
@@ -78,8 +79,8 @@ def _gain_ns(view: LaunchView, idle: Idleness, saved_ns: Array) -> float:
     return view.gain_ns(tensor_cores.shared_with_peers(view, idle, saved_ns))
 
 
-def _mean(view: LaunchView, idle: Idleness, saved_ns: Array) -> str:
-    return text.duration(saved_ns[np.bincount(view.block_of, idle.issuers) > 0].mean())
+def _mean(idle: Idleness, saved_ns: Array) -> str:
+    return text.duration(saved_ns[idle.issuing_blocks].mean())
 
 
 def _costliest(view: LaunchView, idle: Idleness, chosen: Array) -> int:
@@ -94,12 +95,12 @@ def _prologue(view: LaunchView, idle: Idleness, chosen: Array) -> Finding:
     starts_ns = np.where(idle.issuers, view.lane_start_ns, np.inf)
     np.maximum.at(starts_ns, view.lane[rows], (view.start_ns + view.duration_ns)[rows])
     np.minimum.at(first_ns, view.block_of, starts_ns)
-    saved_ns = (first_ns - view.block_start_ns) * (np.bincount(view.block_of, idle.issuers) > 0)
+    saved_ns = (first_ns - view.block_start_ns) * idle.issuing_blocks
     return view.finding(
         "prologue",
         "The prologue is long",
         _gain_ns(view, idle, saved_ns),
-        [f"A block issues its first MMA after {_mean(view, idle, saved_ns)}."],
+        [f"A block issues its first MMA after {_mean(idle, saved_ns)}."],
         "start the first loads before tensor memory is allocated, prefetch tensor maps, keep "
         "blocks for several tiles, or overlap the launch with the kernel before it.",
         view.frames(_costliest(view, idle, chosen)),
@@ -111,7 +112,7 @@ def _waiting_for(view: LaunchView, idle: Idleness, chosen: Array, lanes: Array) 
     saved_ns = all_idle_ns(view, idle, chosen)
     gain_ns, frames = _gain_ns(view, idle, saved_ns), view.frames(_costliest(view, idle, chosen))
     evidence = [
-        f"For {_mean(view, idle, saved_ns)} of each block, the MMA issuer waits here with all its "
+        f"For {_mean(idle, saved_ns)} of each block, the MMA issuer waits here with all its "
         "MMAs done."
     ]
     if not lanes.any() or (view.workers[lanes].any() and not view.does(Work.LOADS)[lanes].all()):
@@ -168,7 +169,7 @@ def _last_epilogue(view: LaunchView, idle: Idleness) -> Finding:
         "epilogue",
         "The last epilogue is not overlapped",
         _gain_ns(view, idle, saved_ns),
-        [f"A block goes on for {_mean(view, idle, saved_ns)} after its last MMA."],
+        [f"A block goes on for {_mean(idle, saved_ns)} after its last MMA."],
         "keep blocks for several tiles, with two accumulators, or fit two blocks on an SM.",
         view.frames(int(commits.region[commits.time_ns.argmax()])),
     )

@@ -182,7 +182,7 @@ class Reach:
 
     def _is_followed(self, buffer: Any) -> bool:
         """Whether a store to it can tell anything. An array of floats is each thread's own data."""
-        if buffer not in self._values and "float" in str(buffer.dtype) and not _is_scalar(buffer):
+        if buffer not in self._values and "float" in str(buffer.dtype) and not ir.is_scalar(buffer):
             self._values |= {buffer: Unknown.VARYING} if ir.scope_of(buffer) == "local" else {}
         return self._values.get(buffer) is not Unknown.VARYING
 
@@ -192,7 +192,7 @@ class Reach:
             return
         self._written[buffer][self._path.threads.tobytes(), *self._path.doubts] = self._path
         is_once = buffer not in self._values and self._stores[buffer] <= 1
-        if is_once and _is_scalar(buffer) and _join(value) is not Unknown.UNIFORM:
+        if is_once and ir.is_scalar(buffer) and _join(value) is not Unknown.UNIFORM:
             self._values[buffer] = value
         else:
             self._values[buffer] = _join(self._values.get(buffer, Unknown.UNIFORM), value)
@@ -271,10 +271,6 @@ class Reach:
             return np.asarray(values.take(first + lanes % WARP_THREADS, mode="clip"))
 
         return _apply(fetch, self.value(source), self.value(lane))
-
-
-def _is_scalar(buffer: Any) -> bool:
-    return [ir.constant(extent) for extent in buffer.shape] == [1]
 
 
 def _nearest(statement: Stmt) -> Iterator[Stmt]:

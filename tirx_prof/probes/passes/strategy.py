@@ -3,16 +3,14 @@
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from tirx_prof.capture.layouts import BEGIN, END, INSTANT
 from tirx_prof.capture.managed import Encoding
 from tirx_prof.capture.model import Array
 from tirx_prof.codegen import ir
 from tirx_prof.codegen.ir import Expr, Stmt
-from tirx_prof.probes.markers import Kind, Marker
+from tirx_prof.probes.markers import Marker
 from tirx_prof.probes.passes.regions import Region, flatten, is_jump
 from tirx_prof.probes.passes.statements import compiles_to_nothing, memory_loads
 
-RECORD_KINDS = {Kind.BEGIN: BEGIN, Kind.END: END, Kind.INSTANT: INSTANT}
 RECORDER = "tirx_prof_recorder"  # with a kernel's number, the C++ name of its recorder's type
 
 

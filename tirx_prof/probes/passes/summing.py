@@ -11,10 +11,10 @@ from tirx_prof.capture.model import Site
 from tirx_prof.codegen import ir
 from tirx_prof.codegen.ir import Stmt
 from tirx_prof.codegen.resources import KernelResources
-from tirx_prof.probes.markers import Kind
+from tirx_prof.probes.markers import RECORD_KINDS, Kind
 from tirx_prof.probes.options import Share
 from tirx_prof.probes.passes.regions import flatten, has_jump
-from tirx_prof.probes.passes.strategy import RECORD_KINDS, Body, Calls
+from tirx_prof.probes.passes.strategy import Body, Calls
 from tirx_prof.probes.recorders.staging import Staging, find_staging
 
 MOST_IN_REGISTERS = 32  # sites of a kernel

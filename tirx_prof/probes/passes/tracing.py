@@ -20,11 +20,11 @@ from tirx_prof.capture.places import SiteKind
 from tirx_prof.codegen import ir
 from tirx_prof.codegen.ir import Stmt
 from tirx_prof.codegen.resources import KernelResources
-from tirx_prof.probes.markers import Kind, Marker
+from tirx_prof.probes.markers import RECORD_KINDS, Kind, Marker
 from tirx_prof.probes.passes.flushing import FlushPoints
 from tirx_prof.probes.passes.regions import flatten
 from tirx_prof.probes.passes.statements import wait_kind
-from tirx_prof.probes.passes.strategy import RECORD_KINDS, Body, Calls
+from tirx_prof.probes.passes.strategy import Body, Calls
 from tirx_prof.probes.recorders.staging import Staging, find_staging
 from tirx_prof.support.errors import MarkerError
 from tirx_prof.support.gpu import capability
