@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import inspect
 import os
@@ -75,3 +76,17 @@ def _own_cache(pytestconfig, tmp_path_factory):
         patch.delenv("TIRX_BENCH_IMPLS", raising=False)
         patch.delenv("TIRX_BENCH_JSON", raising=False)
         yield
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.compiler, id="emulator"),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def device(request):
+    """Where to put a kernel's tensors. With "cpu", our kernels run in tests/emulator."""
+    from tests.emulator import emulating
+
+    with emulating() if request.param == "cpu" else contextlib.nullcontext():
+        yield request.param
