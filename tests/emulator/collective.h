@@ -9,8 +9,10 @@ inline void shuffle(const Instruction& it, Thread* warp, bool is_butterfly) {
   u64 values[32];
   EACH_LANE values[lane] = warp[lane][it.slots[1]];
   EACH_LANE {
-    require(u32(warp[lane][it.slots[3]]) == 31, "only shuffles of whole warps are emulated");
-    warp[lane][it.slots[0]] = values[(warp[lane][it.slots[2]] ^ (is_butterfly ? lane : 0)) & 31];
+    u32 clamp = warp[lane][it.slots[3]], segment = clamp >> 8;
+    require((clamp & 31) == 31, "only shuffles of whole segments are emulated");
+    u32 source = warp[lane][it.slots[2]] ^ (is_butterfly ? lane : 0);
+    warp[lane][it.slots[0]] = values[(lane & segment | source & ~segment) & 31];
   }
 }
 
