@@ -12,7 +12,7 @@ from tests.support.buffers import (
     region,
     steady_timer,
 )
-from tests.support.commands import DATA
+from tests.support.packed import fault_file, load_fault
 from tirx_prof.capture.counters import CounterRange, Counters, Metric
 from tirx_prof.capture.instructions import Instruction, KernelSamples
 from tirx_prof.capture.model import DeviceInfo
@@ -31,10 +31,6 @@ PLANTED = [
 ]
 
 
-def recorded(name):
-    return tp.load(DATA / "faults" / f"{name}.tirxprof")
-
-
 def assert_names_the_fault(diagnosis, kind, title, line):
     first = diagnosis[0]
     assert (first.kind, title in first.title) == (kind, True), diagnosis
@@ -51,22 +47,22 @@ def assert_is_healthy(diagnosis):
 
 @pytest.mark.parametrize(("fault", "kind", "title", "line"), PLANTED)
 def test_the_first_finding_names_the_planted_fault(fault, kind, title, line):
-    assert_names_the_fault(recorded(fault).diagnose(), kind, title, line)
+    assert_names_the_fault(load_fault(fault).diagnose(), kind, title, line)
 
 
 def test_the_tuned_gemm_is_healthy_although_its_producer_mostly_waits():
-    assert_is_healthy(recorded("tuned").diagnose())
+    assert_is_healthy(load_fault("tuned").diagnose())
 
 
 def test_evidence_and_limits_are_told():
-    shown = str(recorded("few-stages").diagnose())
+    shown = str(load_fault("few-stages").diagnose())
     assert "The ring has 2 stage(s)" in shown
     assert "2 of 132 blocks" in shown
 
 
 def test_sums_alone_show_starving_and_idle_sms():
-    assert recorded("few-stages-summary").diagnose()[0].kind == "starved"
-    found = {it.kind: it.share for it in recorded("tuned-summary0").diagnose()}
+    assert load_fault("few-stages-summary").diagnose()[0].kind == "starved"
+    found = {it.kind: it.share for it in load_fault("tuned-summary0").diagnose()}
     assert found["tail"] == pytest.approx(4 / 132, abs=0.002)
     assert max(found.values()) < 0.05
 
@@ -75,7 +71,7 @@ def test_counters_cap_a_gain():
     name = "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed"
     ranges = (CounterRange(("gemm_kernel",), {name: 80.0}),)
     counters = Counters((Metric(name, "percent"),), ranges, "H200", "user", 1)
-    trace = dataclasses.replace(recorded("few-stages").trace, counters=counters)
+    trace = dataclasses.replace(load_fault("few-stages").trace, counters=counters)
     first = tp.Capture(trace).diagnose()[0]
     assert first.share == pytest.approx(0.2)
     assert "DRAM would go from 80%" in first.evidence[-1]
@@ -87,7 +83,7 @@ def test_a_saturated_cache_is_a_finding(l1, gain):
     values = {f"{u}__throughput.avg.pct_of_peak_sustained_elapsed": v for u, v in units.items()}
     metrics = tuple(Metric(name, "percent") for name in values)
     counters = Counters(metrics, (CounterRange(("gemm_kernel",), values),), "H200", "user", 1)
-    trace = dataclasses.replace(recorded("tuned").trace, counters=counters)
+    trace = dataclasses.replace(load_fault("tuned").trace, counters=counters)
     found = {it.kind: it.share for it in tp.Capture(trace).diagnose()}
     assert found.get("saturated") == pytest.approx(gain)
 
@@ -105,7 +101,7 @@ def test_a_saturated_cache_is_a_finding(l1, gain):
 def test_only_instructions_that_are_meant_to_wait_may_stall(sass, is_found):
     line = Instruction(0, {"membar": 9}, {}, sass, frames=(Frame("k.py", 1, "fence()"),))
     samples = Samples((KernelSamples("gemm_kernel", (line,)),), "H200", 512, 9)
-    trace = dataclasses.replace(recorded("tuned").trace, samples=samples)
+    trace = dataclasses.replace(load_fault("tuned").trace, samples=samples)
     assert ("stall" in [it.kind for it in tp.Capture(trace).diagnose()]) == is_found
 
 
@@ -138,7 +134,7 @@ def test_a_raw_buffer_shows_a_slow_block():
 
 
 def test_the_report_starts_with_the_findings(capsys):
-    file = str(DATA / "faults" / "133-tiles.tirxprof")
+    file = str(fault_file("133-tiles"))
     assert main(["report", file]) == 0
     assert capsys.readouterr().out.split("\n")[1].startswith("1. A tail wave")
     assert main(["report", file, "--json"]) == 0

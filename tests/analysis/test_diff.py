@@ -24,7 +24,8 @@ from tests.support.buffers import (
     region,
     steady_timer,
 )
-from tests.support.commands import ROOT, environment, python
+from tests.support.commands import DATA, environment, python
+from tests.support.packed import fault_file
 from tirx_prof.analysis.diff.matching import match_places
 from tirx_prof.capture.counters import CounterRange, Counters, Metric
 from tirx_prof.capture.layouts import OVERFLOW_EVENT
@@ -33,12 +34,11 @@ from tirx_prof.capture.places import Place
 from tirx_prof.cli import main
 from tirx_prof.support.frames import Frame, Source
 
-DATA = ROOT / "tests" / "data"
 WAIT = "gemm.py:177 ring.wait()"
 
 
 def path(name):
-    return str(DATA / "faults" / f"{name}.tirxprof")
+    return str(fault_file(name))
 
 
 def real(name="tuned-summary0"):

@@ -8,8 +8,8 @@ import dataclasses
 import pytest
 
 import tirx_prof as tp
-from tests.analysis.test_diagnosis import recorded
 from tests.support.buffers import managed_capture, managed_lane, region, steady_timer
+from tests.support.packed import load_fault
 from tirx_prof.capture.arrows import PASSING_CYCLES
 from tirx_prof.capture.model import Slowdown
 from tirx_prof.capture.places import Group, Place, SiteKind, Work
@@ -56,7 +56,7 @@ def k_tiles(count):
 
 
 def test_a_recorded_gemm_waits_for_its_first_tiles():
-    (finding,) = (it for it in recorded("133-tiles").diagnose() if it.kind == "prologue")
+    (finding,) = (it for it in load_fault("133-tiles").diagnose() if it.kind == "prologue")
     assert finding.frames[-1].text == "ring.wait()"
     assert "sets up for 816 ns, and then waits 1.46 us" in finding.evidence[0]
     assert finding.gain_ns == pytest.approx(816 + 1460, rel=0.1)

@@ -2,16 +2,15 @@
 
 import dataclasses
 import json
-import tarfile
 
 import pytest
 
 import tirx_prof as tp
 from bench.diagnosis.cases import CASES
 from bench.diagnosis.score import answer_of
-from tests.support.commands import DATA
 from tests.support.forked import python_without_gpu
 from tests.support.pack_diagnoses import LEFT_OUT
+from tests.support.packed import unpacked
 from tirx_prof.report.capture import Capture
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not of the whole grid")
@@ -19,12 +18,8 @@ STORED = [it for it in CASES.values() if it.name != LEFT_OUT]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("cases")
-    with tarfile.open(DATA / "diagnosis.tar.xz") as archive:
-        for member in archive:
-            (path / member.name).write_bytes(archive.extractfile(member).read())
-    return path
+def folder():
+    return unpacked("diagnosis.tar.xz")
 
 
 @pytest.mark.parametrize("case", STORED, ids=lambda it: it.name)

@@ -4,13 +4,11 @@ import numpy as np
 
 import tirx_prof as tp
 from bench.export import make_pipeline
-from tests.support.commands import DATA
+from tests.support.packed import load_fault
 from tests.support.trace_processor import processed_slices, query
 from tirx_prof.capture.arrows import PASSING_CYCLES, match_arrivals
 from tirx_prof.report.perfetto import write_timeline
 from tirx_prof.report.perfetto.timeline import Timeline
-
-STARVED = DATA / "faults" / "few-stages.tirxprof"
 
 
 def plain_arrows(capture):
@@ -31,7 +29,7 @@ def plain_arrows(capture):
 
 
 def test_each_wait_gets_the_last_arrival_at_its_barrier():
-    capture = tp.load(STARVED)
+    capture = load_fault("few-stages")
     arrows, records = match_arrivals(capture.trace, capture.pairing), capture.trace.records
     own = np.array(
         ["publish" not in capture.regions[tag >> 2] for tag in records.tag[arrows.target]]
@@ -44,7 +42,7 @@ def test_each_wait_gets_the_last_arrival_at_its_barrier():
 
 
 def test_perfetto_draws_them_between_the_roles(tmp_path):
-    capture = tp.load(STARVED)
+    capture = load_fault("few-stages")
     capture.to_perfetto(tmp_path / "t")
     (flows,) = query(
         tmp_path / "t",

@@ -12,7 +12,7 @@ from tests.support.buffers import (
     rows,
     steady_timer,
 )
-from tests.support.commands import DATA
+from tests.support.packed import fault_file, load_fault
 from tirx_prof.capture.model import DeviceInfo
 from tirx_prof.cli import main
 
@@ -55,7 +55,7 @@ def test_two_gpus_are_placed_by_the_hosts_clock_and_say_so():
     "names", [("few-stages", "133-tiles"), ("tuned-summary0", "few-stages-summary")]
 )
 def test_real_captures_keep_their_sums_and_findings(tmp_path, names):
-    files = [str(DATA / "faults" / f"{name}.tirxprof") for name in names]
+    files = [str(fault_file(name)) for name in names]
     assert main(["merge", *files, "-o", str(tmp_path / "m.tirxprof")]) == 0
     merged, parts = tp.load(tmp_path / "m.tirxprof"), [tp.load(file) for file in files]
     for number, part in enumerate(parts, 1):
@@ -66,9 +66,7 @@ def test_real_captures_keep_their_sums_and_findings(tmp_path, names):
 
 
 def test_what_cannot_share_a_timeline_is_refused():
-    trace, summary = (
-        tp.load(DATA / "faults" / f"{n}.tirxprof") for n in ("tuned", "tuned-summary0")
-    )
+    trace, summary = load_fault("tuned"), load_fault("tuned-summary0")
     raw = tp.Capture.from_buffer(raw_buffer({0: region(1, 2)}), NAMES)
     for captures, cause in (
         ([], "no capture"),

@@ -3,14 +3,10 @@ import dataclasses
 import pytest
 
 import tirx_prof as tp
-from tests.support.commands import ROOT
+from tests.support.packed import load_fault as load
 from tirx_prof.capture.counters import CounterRange, Counters
 
 TENSOR_BUSY = "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed"
-
-
-def load(name):
-    return tp.load(ROOT / "tests" / "data" / "faults" / f"{name}.tirxprof")
 
 
 def test_a_namesakes_counters_are_not_taken_for_a_launchs_own():

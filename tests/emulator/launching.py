@@ -37,7 +37,15 @@ def _library():
         if kept := cache.load(key, (path.name,)):
             path.write_bytes(kept[path.name])
         else:
-            flags = ["-std=c++20", "-O3", "-fwrapv", "-fno-strict-aliasing", "-w", "-shared", "-fPIC"]
+            flags = [
+                "-std=c++20",
+                "-O3",
+                "-fwrapv",
+                "-fno-strict-aliasing",
+                "-w",
+                "-shared",
+                "-fPIC",
+            ]
             subprocess.run(["g++", *flags, folder / "scheduler.cc", "-o", path], check=True)
             cache.store(key, {path.name: path.read_bytes()})
         library = ctypes.CDLL(str(path))

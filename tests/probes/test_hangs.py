@@ -1,4 +1,4 @@
-"""Reading the watchdog's log. The logs are made up, except those in tests/data/hangs."""
+"""Reading the watchdog's log. The logs are made up, except those in tests/data/hangs.tar.xz."""
 
 import json
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tirx_prof as tp
-from tests.support.commands import DATA
+from tests.support.packed import unpacked
 from tirx_prof.capture.layouts import HANG_LINES, Hang
 from tirx_prof.capture.places import Place, SiteKind
 from tirx_prof.probes.recorders import hangs
@@ -70,14 +70,14 @@ def read(monkeypatch):
     return read
 
 
-@pytest.mark.parametrize("file", sorted(DATA.glob("hangs/*.json")), ids=lambda file: file.stem)
-def test_a_recorded_deadlock_says_who_waits_for_what(read, file):
-    recording = json.loads(file.read_text())
+@pytest.mark.parametrize("name", DEADLOCKS)
+def test_a_recorded_deadlock_says_who_waits_for_what(read, name):
+    recording = json.loads((unpacked("hangs.tar.xz") / f"{name}.json").read_text())
     hang = read(recording["lines"], typed(recording["watched"], list[Watched]))
     producer, consumer = (it for it in str(hang).split("\n") if it.startswith("  blocks 0-1, "))
     assert "producer (warp 0)" in producer
     assert "consumer (warps 4-11)" in consumer
-    assert (producer.split(" for ")[1], consumer.split(" for ")[1]) == DEADLOCKS[file.stem]
+    assert (producer.split(" for ")[1], consumer.split(" for ")[1]) == DEADLOCKS[name]
 
 
 def test_warps_that_wait_alike_share_an_entry_with_their_lines(read):

@@ -11,7 +11,8 @@ import numpy as np
 
 import tirx_prof as tp
 from tests.support.buffers import BEGIN, END, NAMES, raw_buffer
-from tests.support.commands import ROOT
+from tests.support.commands import DATA
+from tests.support.packed import load_fault as fault
 from tests.support.programs import Builder
 from tirx_prof import Capture
 from tirx_prof.capture.counters import CounterRange, Counters, Metric
@@ -21,12 +22,7 @@ from tirx_prof.capture.places import Place
 from tirx_prof.capture.samples import Samples
 from tirx_prof.support.frames import Frame, Source
 
-DATA = ROOT / "tests" / "data"
 HOSTILE = '</script><img src=x onerror="window.hit=1"><!--<script>\'&amp; 名前 \u2028 שלום 🚀'
-
-
-def fault(name):
-    return tp.load(DATA / "faults" / f"{name}.tirxprof")
 
 
 def version_1():

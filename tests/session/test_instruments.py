@@ -7,6 +7,7 @@ import pytest
 
 import tirx_prof as tp
 from tests.support.commands import ROOT
+from tests.support.packed import load_fault
 from tests.support.trace_processor import query
 from tirx_prof.capture.model import Slowdown
 from tirx_prof.capture.recording import Recording
@@ -17,7 +18,6 @@ from tirx_prof.session.hardware import tracks_of
 from tirx_prof.session.splitting import join_shares
 
 SAMPLE = ROOT / "tests/data/capture-v4.tirxprof"
-SUMMARY = ROOT / "tests/data/faults/tuned-summary0.tirxprof"
 
 
 def test_the_tracks_are_the_stretch_that_lasts_as_long_as_the_kernel():
@@ -59,7 +59,7 @@ def test_the_report_says_whether_probes_and_samples_agree(added, said):
 
 
 def test_sites_of_several_replays_keep_their_shares_and_stand_beside_a_timeline():
-    whole = tp.load(SUMMARY)
+    whole = load_fault("tuned-summary0")
 
     def share(first, stretch):
         trace = whole.trace

@@ -3,25 +3,24 @@
     python -m bench.diagnosis --keep FOLDER
     python -m tests.support.pack_diagnoses FOLDER tests/data/diagnosis.tar.xz
 
-Each timeline is cut down to its first block, and samples lose their CUDA and their operands, which
-no rule reads. Counters, stalls and experiments stay whole.
+Each timeline is cut down to its first block. No rule reads the texts of source files, or the CUDA,
+operands and `not_issued` of samples, so these go. A case with a fault of the host keeps all its
+launches; the others lose those that make their inputs. Counters, stalls and experiments stay whole.
 """
 
 import dataclasses
-import io
-import lzma
+import shutil
 import sys
-import tarfile
 import tempfile
-import zipfile
 from pathlib import Path
 
 import numpy as np
 
+from bench.diagnosis.cases import CASES
+from tests.support.packed import pack
 from tirx_prof.capture.file import load_recording, save_recording
 
-LEFT_OUT = "our_prefill"  # even one block of it is a third of the file
-FOR_TEXT = {"id": lzma.FILTER_LZMA2, "preset": 9 | lzma.PRESET_EXTREME, "lc": 4, "pb": 0}
+LEFT_OUT = "our_prefill"  # even one block of it is very large
 
 
 def first_block(trace):
@@ -37,53 +36,54 @@ def first_block(trace):
     )
 
 
-def without_cuda(sources):
-    return tuple(it for it in sources if not it.file.endswith(".cu"))
-
-
 def without_listing(trace):
-    trace = dataclasses.replace(trace, sources=without_cuda(trace.sources))
     if not trace.samples:
-        return trace
+        return dataclasses.replace(trace, sources=())
     kernels = tuple(
         dataclasses.replace(
             kernel,
             instructions=tuple(
-                dataclasses.replace(it, sass=it.opcode, cuda=None, cuda_line=None)
+                dataclasses.replace(it, not_issued={}, sass=it.opcode, cuda=None, cuda_line=None)
                 for it in kernel.instructions
             ),
         )
         for kernel in trace.samples.kernels
     )
-    sources = without_cuda(trace.samples.sources)
-    samples = dataclasses.replace(trace.samples, kernels=kernels, sources=sources)
-    return dataclasses.replace(trace, samples=samples)
+    samples = dataclasses.replace(trace.samples, kernels=kernels, sources=())
+    return dataclasses.replace(trace, samples=samples, sources=())
 
 
-def small_capture(file):
-    """Its members are not deflated, so that xz finds what the captures have in common."""
-    recording, content = load_recording(file), io.BytesIO()
-    traces = tuple(without_listing(first_block(it)) for it in recording.traces)
-    with tempfile.TemporaryDirectory() as folder:
-        save_recording(dataclasses.replace(recording, traces=traces), Path(folder, "cut"))
-        with zipfile.ZipFile(Path(folder, "cut")) as cut, zipfile.ZipFile(content, "w") as stored:
-            for name in cut.namelist():
-                stored.writestr(zipfile.ZipInfo(name), cut.read(name))
-    return content.getvalue()
+def without_set_up(recording):
+    """Only the launches in a case's NVTX ranges, and their kernels."""
+    program = recording.program
+    rows = np.flatnonzero(program.launches.scope >= 0)
+    launches = program.launches.take(rows)
+    used, kernel = np.unique(launches.kernel, return_inverse=True)
+    program = dataclasses.replace(
+        program,
+        kernels=tuple(program.kernels[it] for it in used),
+        launches=dataclasses.replace(launches, kernel=kernel.astype(launches.kernel.dtype)),
+    )
+
+    def renumbered(trace):
+        moved = (dataclasses.replace(it, row=rows.tolist().index(it.row)) for it in trace.launches)
+        return dataclasses.replace(trace, launches=tuple(moved))
+
+    traces = tuple(map(renumbered, recording.traces))
+    return dataclasses.replace(recording, program=program, traces=traces)
 
 
 def main(folder, out):
-    kept = (it for it in sorted(Path(folder).glob("*.tirxprof")) if it.stem != LEFT_OUT)
-    files = {it.name: small_capture(it) for it in kept}
-    files["twins.json"] = Path(folder, "twins.json").read_bytes()
-    with (
-        lzma.open(out, "w", filters=[FOR_TEXT]) as xz,
-        tarfile.open(fileobj=xz, mode="w") as archive,
-    ):
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+    with tempfile.TemporaryDirectory() as cut:
+        shutil.copy(Path(folder, "twins.json"), cut)
+        for name in CASES.keys() - {LEFT_OUT}:
+            recording = load_recording(Path(folder, f"{name}.tirxprof"))
+            traces = tuple(without_listing(first_block(it)) for it in recording.traces)
+            recording = dataclasses.replace(recording, traces=traces)
+            if not CASES[name].is_of_host:
+                recording = without_set_up(recording)
+            save_recording(recording, Path(cut, f"{name}.tirxprof"))
+        pack(cut, out)
 
 
 if __name__ == "__main__":

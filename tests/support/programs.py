@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from tests.support.commands import DATA
+from tests.support.packed import fault_file
 from tirx_prof.capture.examination import Examination, Shape
 from tirx_prof.capture.file import load_recording
 from tirx_prof.capture.model import Lanes, Launch, Trace
@@ -37,7 +37,7 @@ ADD = (
 
 @functools.cache
 def real_trace(name):
-    (trace,) = load_recording(DATA / "faults" / f"{name}.tirxprof").traces
+    (trace,) = load_recording(fault_file(name)).traces
     return trace
 
 

@@ -1,6 +1,7 @@
 """Records what the watchdog logs for each planted deadlock. It needs a Hopper GPU to itself.
 
-    python -m tests.support.record_hangs tests/data/hangs
+    python -m tests.support.record_hangs FOLDER
+    python -m tests.support.packed pack FOLDER tests/data/hangs.tar.xz
 
 Each file holds the watched waits of the kernel, and the log's lines of its first two blocks.
 """
