@@ -90,3 +90,10 @@ def device(request):
 
     with emulating() if request.param == "cpu" else contextlib.nullcontext():
         yield request.param
+
+
+@pytest.fixture
+def short_menu(device, monkeypatch):
+    """In the emulator, `linear` has one tiling to choose from, which spares most builds."""
+    if device == "cpu":
+        monkeypatch.setattr("tirx_prof.kernels.gemm.menu._TILINGS", {(64, 48, 1, 1)})

@@ -1,6 +1,6 @@
-"""GEMM on Hopper: `gemm` is `a @ b.T`, and `matmul` is `a @ b`."""
+"""GEMM on Hopper: `gemm` is `a @ b.T`, `matmul` is `a @ b`, and `grouped_gemm` serves experts."""
 
-from tirx_prof.kernels.gemm.api import gemm, matmul, prepare
+from tirx_prof.kernels.gemm.api import gemm, grouped_gemm, matmul, prepare
 from tirx_prof.kernels.gemm.config import (
     CONSUMERS,
     H100_SM_COUNT,
@@ -33,6 +33,7 @@ __all__ = [
     "choose_config",
     "estimate_us",
     "gemm",
+    "grouped_gemm",
     "linear",
     "make_kernel",
     "matmul",

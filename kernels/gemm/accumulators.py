@@ -5,9 +5,19 @@ from typing import Any
 from tvm.script import tirx as T
 
 from tirx_prof.codegen.ir import Expr
+from tirx_prof.kernels.gemm.block_scales import BlockScales
 from tirx_prof.kernels.gemm.fused import FusedEpilogue
-from tirx_prof.kernels.gemm.params import Block
-from tirx_prof.kernels.hopper import Accumulator, TileStore, held, wgmma_batch, wgmma_wait, when
+from tirx_prof.kernels.gemm.params import Block, Tile
+from tirx_prof.kernels.hopper import (
+    Accumulator,
+    TileOrder,
+    TileStore,
+    held,
+    wgmma_batch,
+    wgmma_wait,
+    when,
+)
+from tirx_prof.kernels.hopper.epilogue import store_float32
 from tirx_prof.kernels.hopper.wgmma import WARP_ROWS, WGMMA_ROWS
 
 
@@ -23,7 +33,10 @@ class TileAccumulators:
         self._rows = [(warp // 4 * count + index) * WGMMA_ROWS for index in range(count)]
         if config.promotes:
             self._partial = Accumulator(config.tile_n)
-        self.store = TileStore(block.params.c, block.c, warp, self._lane, config.tile_n)
+        if config.form.block_scales:
+            self.scales = BlockScales(block, list(map(self._warp_row, range(count))), self._lane)
+        if config.out_dtype != "float32":
+            self.store = TileStore(block.params.c, block.c, warp, self._lane, config.tile_n)
 
     def anchor(self) -> None:
         """Compute the operands' base descriptors; call it before the first MMA."""
@@ -31,9 +44,15 @@ class TileAccumulators:
         self._a = a.tiles.anchored(0, first) if a.transposed else a.tiles.anchored(first)
         self._b = self._params.b.tiles.anchored()
 
-    def meets_output(self, row: Expr, column: Expr) -> Expr:
-        """Whether any of the warpgroup's part of the tile at this origin lies within C."""
-        inside = T.And(row + self._rows[0] < self._params.m, column < self._params.n)
+    def look_ahead(self, order: TileOrder) -> None:
+        """Start loading the block scales, if any, of the tile that comes next."""
+        if self.config.form.block_scales:
+            with when(order.valid()):
+                self.scales.start(self._block.tile(order))
+
+    def meets_output(self, tile: Tile) -> Expr:
+        """Whether any of the warpgroup's part of the tile lies within C and within its group."""
+        inside = T.And(tile.row + self._rows[0] < tile.end_row, tile.column < self._params.n)
         return held(T.Cast("int32", inside))
 
     def multiply(self, stage: Expr, accumulate: Expr) -> None:
@@ -47,51 +66,64 @@ class TileAccumulators:
         for into in self._all:
             into.fill(0)
 
-    def promote(self, ring: Any) -> None:
+    def promote(self, ring: Any, step: Expr) -> None:
         """Multiply one k-tile on its own, release its stage, and add the result in float32."""
+        is_scaled = self.config.form.block_scales
         for index, into in enumerate(self._all):
             with wgmma_batch():
                 self._start(self._partial, index, ring.stage, False)
+            if is_scaled:
+                self.scales.share(index, step)
             wgmma_wait()
             self._partial.pin()
             if into is self._all[-1]:
                 ring.release()
-            into.add(self._partial)
+            (self.scales.add if is_scaled else Accumulator.add)(into, self._partial)
 
     def pin(self) -> None:
         """Keep reads of the accumulators after the wait for the last MMAs."""
         for into in self._all:
             into.pin()
 
-    def fetch(self, row: Expr, column: Expr) -> FusedEpilogue:
+    def fetch(self, tile: Tile) -> FusedEpilogue:
         """Start loading the scales and the bias that `write` needs."""
-        rows = [row + self._warp_row(index) for index in range(len(self._all))]
-        return FusedEpilogue(self._params.vectors, rows, column, self.config.tile_n, self._lane)
+        rows = [tile.row + self._warp_row(index) for index in range(len(self._all))]
+        vectors, columns = self._params.vectors, self.config.tile_n
+        return FusedEpilogue(vectors, rows, tile.column, columns, self._lane, tile.group)
 
-    def write(self, fused: FusedEpilogue, row: Expr, column: Expr, has_next: Expr) -> None:
+    def write(self, fused: FusedEpilogue, tile: Tile, has_next: Expr) -> None:
         """Store the tile, or defer that to the next tile's main loop."""
-        config, mine = self.config, column < self._params.n
+        config, mine = self.config, tile.column < self._params.n
         if config.split > 1:
-            self._block.cluster_sum.add(self._all, self._warp, self._lane, self._has_rows(row, 0))
+            self._block.cluster_sum.add(self._all, self._warp, self._lane, self._has_rows(tile, 0))
             mine = self._block.cluster_sum.owns(self._warp)
         for index, accumulator in enumerate(self._all):
-            with when(T.And(mine, self._has_rows(row, index))):
+            with when(T.And(mine, self._has_rows(tile, index))):
                 if config.passes > 1:
-                    own = row + self._warp_row(index)
+                    own = tile.row + self._warp_row(index)
                     self._params.workspace.store_partial(
-                        accumulator, self._block.k_slice, own, column, self._lane
+                        accumulator, self._block.k_slice, own, tile.column, self._lane
                     )
-                    continue
-                fused.apply(index, accumulator)
-                at = (row + self._rows[index], column)
-                if config.defers_stores:
-                    with T.If(has_next):
-                        with T.Then():
-                            self.store.take(accumulator, at)
-                        with T.Else():
-                            self.store.send(accumulator, at)
                 else:
-                    self.store.send(accumulator, at)
+                    fused.apply(index, accumulator)
+                    self._store(index, tile, has_next)
+
+    def _store(self, index: int, tile: Tile, has_next: Expr) -> None:
+        accumulator, target = self._all[index], self._params.c
+        is_wide = self.config.out_dtype == "float32"
+        row = tile.row + (self._warp_row(index) if is_wide else self._rows[index])
+        at = (tile.group, row, tile.column)[-target.rank :]
+        end_row = tile.end_row if self._params.is_ragged else None
+        if is_wide:
+            store_float32(accumulator, target, at, tile.end_row, self._lane)
+        elif self.config.defers_stores:
+            with T.If(has_next):
+                with T.Then():
+                    self.store.take(accumulator, at, end_row=end_row)
+                with T.Else():
+                    self.store.send(accumulator, at, end_row=end_row)
+        else:
+            self.store.send(accumulator, at, end_row=end_row)
 
     def _start(self, into: Accumulator, index: int, stage: Expr, accumulate: Expr) -> None:
         # Under a tile of fewer than 64 rows, wgmma reads what follows it, into unused rows.
@@ -107,7 +139,7 @@ class TileAccumulators:
     def _warp_row(self, index: int) -> Expr:
         return self._rows[index] + self._warp % 4 * WARP_ROWS
 
-    def _has_rows(self, row: Expr, index: int) -> Expr:
+    def _has_rows(self, tile: Tile, index: int) -> Expr:
         own = self._warp_row(index)
-        inside = row + own < self._params.m
+        inside = tile.row + own < tile.end_row
         return T.And(inside, own < self.config.tile_m) if self.config.tile_m < 64 else inside

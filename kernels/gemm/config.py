@@ -16,7 +16,9 @@ TILE_M, TILE_K, CONSUMERS = 128, 64, 2  # those of the default config
 THREADS = 128 * (1 + CONSUMERS)
 H100_SM_COUNT = 132
 TILE_HEIGHTS = (32, 64, 128, 192, 256)
-_LARGEST_EXTENT = (1 << 31) - 1024  # TMA's coordinates are 32-bit, and tiles reach past the edge
+SCALE_BLOCK = 128  # the elements along K, and the rows of B, that share a block scale
+RESULT_DTYPES = (*operands.DTYPES, "float32")
+LARGEST_EXTENT = (1 << 31) - 1024  # TMA's coordinates are 32-bit, and tiles reach past the edge
 _LARGEST_CLUSTER = 8
 _MOST_K_SLICES = 32
 _SHARED_BYTES = 227 * 1024
@@ -29,7 +31,11 @@ _require = functools.partial(require_choice, error=OperandError)
 class Form:
     """A GEMM's operand layouts and fused epilogue: scales, a bias and an activation.
 
-    A transposed operand is contiguous along M or N. The last three fields are for FP8.
+    A transposed operand is contiguous along M or N. The scales and `fast_accum` are for FP8. The
+    result of 16-bit operands has their type, unless `out_dtype` is float32.
+
+    With `groups`, B is a stack of matrices. Each multiplies its own matrix of A if they are
+    "batched", and its own range of A's rows if they are "ragged".
     """
 
     a_transposed: bool = False
@@ -39,11 +45,16 @@ class Form:
     out_dtype: str = "bfloat16"
     column_scales: bool = False  # B has a scale for each row, and not just one
     fast_accum: bool = False
+    block_scales: bool = False  # a scale for each 1 x 128 of A and each 128 x 128 of B
+    bias_dtype: str | None = None  # None is the result's
+    groups: Literal["batched", "ragged"] | None = None
 
     def __post_init__(self) -> None:
         _require("activation", self.activation, (None, *ACTIVATIONS))
         _require("bias", self.bias, (None, "columns", "rows"))
-        _require("out_dtype", self.out_dtype, tuple(operands.DTYPES))
+        _require("out_dtype", self.out_dtype, RESULT_DTYPES)
+        _require("bias_dtype", self.bias_dtype, (None, *RESULT_DTYPES))
+        _require("groups", self.groups, (None, "batched", "ragged"))
 
 
 _PLAIN = Form()
@@ -51,7 +62,10 @@ _PLAIN = Form()
 
 @dataclass(frozen=True)
 class Problem:
-    """A GEMM to compute: A is m x k and B is n x k. `pitches_bytes` are views' row strides."""
+    """A GEMM to compute: A is m x k and B is n x k. `pitches_bytes` are views' row strides.
+
+    If the form has groups, there are `groups` matrices B, and as many A if it is batched.
+    """
 
     m: int
     n: int
@@ -59,19 +73,27 @@ class Problem:
     dtype: str = "bfloat16"
     form: Form = _PLAIN
     pitches_bytes: tuple[int, int] | None = None
+    groups: int = 1
 
     def __post_init__(self) -> None:
         _require("dtype", self.dtype, (*operands.DTYPES, FP8))
-        if not all(0 < extent <= _LARGEST_EXTENT for extent in (self.m, self.n, self.k)):
-            raise OperandError(f"M, N and K must be from 1 to {_LARGEST_EXTENT}; got {self}")
+        if not all(0 < extent <= LARGEST_EXTENT for extent in (self.m, self.n, self.k)):
+            raise OperandError(f"M, N and K must be from 1 to {LARGEST_EXTENT}; got {self}")
+        if self.groups < 1 or (self.groups > 1 and not self.form.groups):
+            raise OperandError(f"groups is 1, or more if the form has groups; got {self.groups}")
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
 
     @property
+    def rows(self) -> int:
+        """The rows of the result, in all groups together."""
+        return self.m * self.groups if self.form.groups == "batched" else self.m
+
+    @property
     def flops(self) -> int:
         """The number of multiplications and additions."""
-        return 2 * self.m * self.n * self.k
+        return 2 * self.rows * self.n * self.k
 
     @property
     def element_bytes(self) -> int:
@@ -91,7 +113,8 @@ class Problem:
     @property
     def bytes(self) -> int:
         """The least memory traffic: A and B read once, and C written once."""
-        return (self.m + self.n) * self.k * self.element_bytes + 2 * self.m * self.n
+        loaded = (self.rows + min(self.groups, self.rows) * self.n) * self.k * self.element_bytes
+        return loaded + (4 if self.form.out_dtype == "float32" else 2) * self.rows * self.n
 
 
 @dataclass(frozen=True)
@@ -122,8 +145,9 @@ class Config:
 
     @property
     def out_dtype(self) -> str:
-        """The type of C and of the bias."""
-        return self.form.out_dtype if self.dtype == FP8 else self.dtype
+        """The type of C."""
+        is_chosen = self.dtype == FP8 or self.form.out_dtype == "float32"
+        return self.form.out_dtype if is_chosen else self.dtype
 
     @property
     def promotes(self) -> bool:
@@ -174,8 +198,10 @@ class Config:
     @property
     def defers_stores(self) -> bool:
         """Whether there are registers to store a finished tile during the next main loop."""
-        fits = self.sum_registers + self.tile_n // 4 <= self.most_sum_registers - 8
-        return fits and self.accumulators == 1 and self.is_persistent
+        spare = 24 if self.form.groups == "ragged" and self.has_epilogue else 8
+        fits = self.sum_registers + self.tile_n // 4 <= self.most_sum_registers - spare
+        is_packed = self.out_dtype != "float32"
+        return fits and is_packed and self.accumulators == 1 and self.is_persistent
 
     @property
     def stage_bytes(self) -> int:
@@ -196,8 +222,12 @@ class Config:
         return 2 if used <= _SHARED_BYTES - _SPARE_BYTES else 1
 
     def tiles(self, problem: Problem) -> int:
-        """The number of output tiles, counting those of one cluster as one."""
+        """The number of output tiles, counting a cluster's as one. If ragged, it is a bound."""
         rows = ceil_div(problem.m, self.tile_m * self.cluster)
+        if self.form.groups == "ragged":
+            rows += min(problem.groups, problem.m) - 1
+        else:
+            rows *= problem.groups
         return rows * ceil_div(problem.n, self.tile_n * self.cluster_n)
 
     def parts(self, problem: Problem, sm_count: int = H100_SM_COUNT) -> int:
@@ -216,6 +246,8 @@ class Config:
         """The number of clusters to launch."""
         if not self.is_persistent:
             return self.tiles(problem) * self.parts(problem, sm_count)
+        if self.form.groups == "ragged":
+            return min(self.tiles(problem), sm_count)
         return persistent_blocks(self.tiles(problem), self.resident_clusters(sm_count))
 
     def resident_clusters(self, sm_count: int) -> int:
@@ -252,6 +284,14 @@ class Config:
                 and self.split in (1, self.blocks_per_cluster)
             ),
             "passes is 1, or 2 without a split": self.passes <= (2 if self.split == 1 else 1),
+            "groups take no cluster and no split-K": not form.groups
+            or self.blocks_per_cluster == self.passes == 1,
+            "ragged groups need A contiguous along K": form.groups != "ragged"
+            or not form.a_transposed,
+            "block scales need FP8 without fast_accum, 1 slab, and a tile_n that divides 128": (
+                not form.block_scales
+                or (self.promotes and self.slabs == 1 and SCALE_BLOCK % self.tile_n == 0)
+            ),
             "each block of a cluster loads a multiple of 8 rows": a_rows % (8 * self.cluster_n) == 0
             and b_rows % (8 * self.cluster) == 0,
             "the accumulators must fit in registers": self.sum_registers <= self.most_sum_registers,

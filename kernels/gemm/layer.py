@@ -9,8 +9,8 @@ from tirx_prof.kernels import operands
 from tirx_prof.kernels.gemm.api import gemm_from_menu
 from tirx_prof.kernels.gemm.config import Form
 from tirx_prof.kernels.gemm.gradients import apply_layer
+from tirx_prof.kernels.gemm.inputs import Inputs
 from tirx_prof.kernels.gemm.padding import padded_product
-from tirx_prof.kernels.gemm.plan import Inputs
 from tirx_prof.kernels.operands import OperandError
 from tirx_prof.kernels.operators import define_operator, is_traced
 
@@ -25,16 +25,16 @@ def linear(
     *,
     activation: str | None = None,
     residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Compute `activation(x @ weight.T + bias) + residual`, with gradients.
 
-    It has not yet been run on a GPU.
-
     Args:
         x, weight: `[..., K]` and N x K, both bfloat16 or both float16. Autocast casts them.
-        bias: N values of that type, or of float32, which are rounded to it.
+        bias: N values of that type, or of float32.
         activation: As for `gemm`.
         residual: A tensor with the result's shape and type.
+        out_dtype: The result's type: that of the operands, the default, or float32.
 
     Returns:
         The `[..., N]` result.
@@ -45,8 +45,10 @@ def linear(
     optional = {"bias": bias, "residual": residual}
     tensors = {"x": x, "weight": weight} | {n: t for n, t in optional.items() if t is not None}
     operands.require_tensors(**tensors)
-    if torch.is_autocast_enabled("cuda"):
-        dtype = torch.get_autocast_dtype("cuda")
+    if not (x.is_cuda or x.is_meta) or any(it.device != x.device for it in tensors.values()):
+        operands.gpu_index(**{name: it.detach() for name, it in tensors.items()})  # it refuses them
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
         x, weight = (it.to(dtype) if it.dtype in _CASTABLE else it for it in (x, weight))
         bias = bias.to(dtype) if bias is not None and bias.dtype in _HALVES else bias
     if x.ndim == 0 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
@@ -60,17 +62,17 @@ def linear(
     if x.dtype not in _HALVES or weight.dtype != x.dtype:
         raise OperandError(
             f"x is {x.dtype} and weight is {weight.dtype}, but both must be bfloat16, or both "
-            "float16; linear has no float32 result, so cast them or use torch.autocast"
+            "float16; cast them or use torch.autocast"
         )
+    if out_dtype not in (None, x.dtype, torch.float32):
+        raise OperandError(f"out_dtype must be {x.dtype} or torch.float32, not {out_dtype}")
+    dtype = out_dtype or x.dtype
     if bias is not None and bias.dtype not in (x.dtype, torch.float32):
         raise OperandError(f"bias must be {x.dtype} or torch.float32, not {bias.dtype}")
-    if residual is not None and residual.dtype != x.dtype:
-        raise OperandError(f"residual must be {x.dtype}, as the result is, not {residual.dtype}")
+    if residual is not None and residual.dtype != dtype:
+        raise OperandError(f"residual must be {dtype}, as the result is, not {residual.dtype}")
     Form(activation=activation)
-    if not (x.is_cuda or x.is_meta) or any(it.device != x.device for it in tensors.values()):
-        found = ", ".join(f"{name} is on {it.device}" for name, it in tensors.items())
-        raise OperandError(f"all operands must be on one GPU; {found}")
-    return apply_layer(_product, x, weight, bias, activation, residual)
+    return apply_layer(_product, x, weight, bias, activation, residual, out_dtype)
 
 
 def _product(a: Tensor, b: Tensor, *epilogue: Any) -> Tensor:
@@ -80,24 +82,28 @@ def _product(a: Tensor, b: Tensor, *epilogue: Any) -> Tensor:
 
 
 def _run(*arguments: Any) -> Tensor:
-    return padded_product(gemm_from_menu, *_checked(*arguments)[:4])
+    inputs, dtype = _checked(*arguments)
+    return padded_product(gemm_from_menu, *inputs[:4], dtype)
 
 
 def _describe(*arguments: Any) -> Tensor:
-    a, b, *_ = _checked(*arguments)
-    return a.new_empty((a.shape[0], b.shape[0]))
+    inputs, dtype = _checked(*arguments)
+    return inputs.a.new_empty(inputs.shape, dtype=dtype)
 
 
-def _checked(*arguments: Any) -> Inputs:
-    inputs = Inputs(*arguments)
-    inputs.check()
-    operands.refuse_gradients(**inputs.tensors)
-    return inputs
+def _checked(
+    a: Tensor, b: Tensor, bias: Any = None, activation: Any = None, out_dtype: Any = None
+) -> tuple[Inputs, torch.dtype]:
+    inputs = Inputs(a, b, bias, activation, out_dtype=out_dtype)
+    if b.ndim != 2:
+        raise OperandError(f"b must be N x K, not {tuple(b.shape)}")
+    return inputs, inputs.check()
 
 
 # Padding and the choice of a config lie inside, so that a traced graph holds for any size.
 _OPERATOR = define_operator(
-    "padded_gemm(Tensor a, Tensor b, Tensor? bias=None, str? activation=None) -> Tensor",
+    "padded_gemm(Tensor a, Tensor b, Tensor? bias=None, str? activation=None, "
+    "ScalarType? out_dtype=None) -> Tensor",
     _run,
     _describe,
 )

@@ -1,9 +1,10 @@
 """The choice of a GEMM config, by a model of the time that each would take."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
-from tirx_prof.kernels.gemm.config import H100_SM_COUNT, Config, Problem
+from tirx_prof.kernels.gemm.config import H100_SM_COUNT, LARGEST_EXTENT, Config, Problem
 from tirx_prof.kernels.gemm.space import space_for
 from tirx_prof.kernels.hopper.shared import SLAB_BYTES
 from tirx_prof.kernels.hopper.wgmma import WGMMA_ROWS
@@ -14,6 +15,7 @@ _CYCLES_PER_US = 1980
 _SECTOR_BYTES = 32
 _KEPT_BYTES = 20e6  # of an operand, by L2, while the other streams through
 _STEP_SHARPNESS = 10
+_RAGGED_SIZES = (0.3, 0.9, 1.8)  # of typical groups, relative to the mean
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,16 @@ def estimate_us(
     config: Config, problem: Problem, sm_count: int = H100_SM_COUNT, fit: Constants = FITTED
 ) -> float:
     """The modelled microseconds of one call, under burst load and with a cold L2."""
-    return _Call(config, problem, sm_count, fit).time_us()
+    if not problem.form.groups:
+        return _Call(config, problem, sm_count, fit).time_us()
+    # Groups of one size have the tiles of one dense GEMM whose B holds all of theirs.
+    used = min(problem.groups, problem.rows)
+    shares = _RAGGED_SIZES if problem.form.groups == "ragged" else (1,)
+    sizes = [min(math.ceil(share * problem.rows / used), problem.m) for share in shares]
+    n = min(used * round_up(problem.n, config.tile_n), LARGEST_EXTENT)
+    form = replace(problem.form, groups=None)
+    dense = (replace(problem, m=m, n=n, form=form, groups=1) for m in sizes)
+    return fmean(estimate_us(replace(config, form=form), it, sm_count, fit) for it in dense)
 
 
 class _Call:

@@ -12,7 +12,12 @@ _MULTIPLE = TMA_ALIGNMENT_BYTES // 2  # of 16-bit elements
 
 
 def padded_product(
-    multiply: Callable[..., None], a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None
+    multiply: Callable[..., None],
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     """The contiguous `activation(a @ b.T + bias)`, by `multiply(a, b, bias, activation, out)`.
 
@@ -21,7 +26,7 @@ def padded_product(
     a, b = _addressable(a), _addressable(b)
     bias = None if bias is None else bias.contiguous()
     m, n = a.shape[0], b.shape[0]
-    out = a.new_empty((m, round_up(n, _MULTIPLE)))
+    out = a.new_empty((m, round_up(n, _MULTIPLE)), dtype=dtype)
     whole = n - n % _MULTIPLE
     if whole == n:
         multiply(a, b, bias, activation, out)

@@ -27,6 +27,7 @@ def precompile(
     *,
     dtype: torch.dtype | None = None,
     activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
     backward: bool = False,
     jobs: int | None = None,
     progress: bool = True,
@@ -35,8 +36,9 @@ def precompile(
 
     Args:
         layers: A module, for each `torch.nn.Linear` in it; or the `(N, K)` of layers without bias.
-        dtype: The type of the calls; by default each weight's, or bfloat16 for shapes.
-        activation: The one that the calls pass to `linear`.
+        dtype: The type of the calls; by default each weight's, or bfloat16 for shapes. A float32
+            bias is taken to stay float32, as it does under autocast.
+        activation, out_dtype: Those that the calls pass to `linear`.
         backward: Also build for gradients.
         jobs: How many build at once; by default one for each core.
         progress: Print each finished build to stderr.
@@ -49,7 +51,7 @@ def precompile(
     """
     if jobs is not None and not (isinstance(jobs, int) and jobs > 0):
         raise OperandError(f"jobs must be a positive integer, not {jobs!r}")
-    configs = configs_for(layers, dtype, activation, backward)
+    configs = configs_for(layers, dtype, activation, backward, out_dtype)
     missing = [config for config in configs if not is_cached(make_kernel, config)]
     if progress:
         print(f"GEMM builds: {len(configs)}, to compile: {len(missing)}", file=sys.stderr)
@@ -66,16 +68,27 @@ def precompile(
 
 
 def configs_for(
-    layers: _Layers, dtype: torch.dtype | None, activation: str | None, backward: bool
+    layers: _Layers,
+    dtype: torch.dtype | None,
+    activation: str | None,
+    backward: bool,
+    out_dtype: torch.dtype | None = None,
 ) -> list[Config]:
     """All configs that `linear` can choose for the layers, each once."""
     configs: list[Config] = []
-    for weight, has_bias in _weights(layers):
+    for weight, bias in _weights(layers):
         name = str(dtype or weight.dtype).removeprefix("torch.")
         if name not in DTYPES:
             raise OperandError(f"pass dtype=torch.bfloat16 or torch.float16; got {name}")
         flipped = is_transposed(weight)
-        plain = Form(False, flipped, "columns" if has_bias else None)
+        if out_dtype not in (None, DTYPES[name], torch.float32):
+            raise OperandError(f"out_dtype must be {DTYPES[name]} or torch.float32")
+        is_wide = out_dtype == torch.float32
+        plain = Form(False, flipped, out_dtype="float32" if is_wide else Form.out_dtype)
+        if bias is not None:
+            own = "float32" if bias.dtype == torch.float32 else name
+            is_as_result = own == ("float32" if is_wide else name)
+            plain = replace(plain, bias="columns", bias_dtype=None if is_as_result else own)
         forms = [replace(plain, activation=activation)]
         if backward:  # the unfused call, and the gradients of x and of the weight
             forms += [plain, Form(False, not flipped), Form(True, True)]
@@ -85,16 +98,16 @@ def configs_for(
     return list(dict.fromkeys(configs))
 
 
-def _weights(layers: _Layers) -> Iterator[tuple[torch.Tensor, bool]]:
-    """Each layer's weight, and whether it has a bias."""
+def _weights(layers: _Layers) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+    """Each layer's weight, and its bias if it has one."""
     if isinstance(layers, torch.nn.Module):
         found = (it for it in layers.modules() if isinstance(it, torch.nn.Linear))
-        yield from ((it.weight, it.bias is not None) for it in found)
+        yield from ((it.weight, it.bias) for it in found)
         return
     for shape in layers if isinstance(layers, Iterable) else [layers]:
         match shape:
             case (int(n), int(k)) if n > 0 and k > 0:
-                yield torch.empty(n, k, dtype=torch.bfloat16, device="meta"), False
+                yield torch.empty(n, k, dtype=torch.bfloat16, device="meta"), None
             case _:
                 raise OperandError(f"layers is a module, or a list of (N, K); got {shape!r}")
 

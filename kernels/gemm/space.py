@@ -11,6 +11,8 @@ _MOST_STAGES = 12
 _NARROW_COLUMNS = 4096
 # For split-K through a workspace: the tile widths of each height.
 _WORKSPACE_TILES = {32: (32, 64), 64: (64, 128), 128: (64, 96, 128, 160, 256)}
+# For groups: few tiles, since a model's batch size changes from call to call.
+_GROUP_TILES = {64: (64, 128, 256), 128: (128, 192, 256), 256: (128,)}
 
 
 def space_for(problem: Problem) -> list[Config]:
@@ -28,6 +30,10 @@ def _space(dtype: str, form: Form, *, is_wide: bool) -> list[Config]:
         *itertools.product((192,), (128, 192)),
         *itertools.product((256,), range(128, 193, 16)),
     ]
+    if form.bias_dtype:  # beside a float32 bias, the largest tiles would spill
+        tiles = [(height, width) for height, width in tiles if height < 256 or width <= 160]
+    if form.groups:
+        tiles = [(height, width) for height, widths in _GROUP_TILES.items() for width in widths]
     configs = (
         _filled(config, is_wide)
         for tile_m, tile_n in tiles
@@ -62,6 +68,7 @@ def _filled(config: Config, is_wide: bool) -> Config:
     """A config with its k-tile, raster group and stages chosen. Small tiles get deeper k-tiles."""
     rows = config.tile_m + config.tile_n
     slabs = 4 if rows <= 64 else 2 if rows <= 160 else 1
+    slabs = 1 if config.form.block_scales else slabs
     config = dataclasses.replace(config, slabs=slabs, band=_raster_group(config, is_wide))
     config = dataclasses.replace(config, stages=min(config.most_stages, _MOST_STAGES))
     spare = config.store_buffers == 1 and config.stages > 4  # a second buffer gains more

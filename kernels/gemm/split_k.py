@@ -6,7 +6,8 @@ from tirx_prof.codegen.arch import WARP_THREADS
 from tirx_prof.codegen.ir import Buffer, Expr, as_integer
 from tirx_prof.kernels.addresses import Scratch
 from tirx_prof.kernels.gemm.fused import EpilogueVectors, FusedEpilogue
-from tirx_prof.kernels.hopper import Accumulator, when
+from tirx_prof.kernels.hopper import Accumulator, TensorMap, when
+from tirx_prof.kernels.hopper.epilogue import store_float32
 from tirx_prof.kernels.hopper.wgmma import WARP_ROWS
 
 _COLUMNS = 8  # a piece is 16 x 8: four registers in each thread of a warp
@@ -22,8 +23,8 @@ class SplitKWorkspace:
     It is made of 16 x 8 pieces in the order of the accumulator's registers, so accesses coalesce.
     """
 
-    def __init__(self, C: Buffer, vectors: EpilogueVectors, count: Expr) -> None:
-        self._C, self._vectors, self._count = C, vectors, count
+    def __init__(self, C: Buffer, target: TensorMap, vectors: EpilogueVectors, count: Expr) -> None:
+        self._C, self._target, self._vectors, self._count = C, target, vectors, count
         self._across = T.truncdiv(C.shape[1], _COLUMNS)
         self._pieces = T.ceildiv(C.shape[0], WARP_ROWS) * self._across
         self.scratch = Scratch(as_integer(self._pieces, "int64") * self._count * _PIECE_FLOATS)
@@ -67,6 +68,9 @@ class SplitKWorkspace:
             for other in loaded:
                 total.add(other)
         fused.apply(0, total)
+        if self._target.dtype == "float32":
+            store_float32(total, self._target, (row, column), self._C.shape[0], lane)
+            return
         packed = T.alloc_local((2,), "uint32")
         total.pack(packed, str(self._C.dtype))
         for half in range(2):

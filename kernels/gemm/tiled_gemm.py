@@ -7,12 +7,12 @@ from typing import Any
 from tvm.script import tirx as T
 
 from tirx_prof.codegen.artifact import Artifact
-from tirx_prof.codegen.ir import Expr, PrimFunc
+from tirx_prof.codegen.ir import Buffer, Expr, PrimFunc
 from tirx_prof.kernels.builds import build_whole
 from tirx_prof.kernels.gemm.accumulators import TileAccumulators
 from tirx_prof.kernels.gemm.config import Config
 from tirx_prof.kernels.gemm.fused import EpilogueVectors
-from tirx_prof.kernels.gemm.params import Block, Params
+from tirx_prof.kernels.gemm.params import Block, Params, Tile
 from tirx_prof.kernels.hopper import (
     ACTIVATIONS,
     held,
@@ -62,13 +62,13 @@ def _produce(block: Block, prof: CudaProfiler) -> None:
     stride = block.config.tile_k
     k = block.k_slice * params.k_steps * stride
     while order.valid():
-        row, column = block.tile_origin(order)
-        size_bytes = params.a.size_bytes(row) + params.b.size_bytes(column)
+        tile = block.tile(order)
+        size_bytes = block.load_bytes(tile)
         for _ in T.serial(params.k_steps, unroll=False):
             with prof.region("wait empty"):
                 ring.acquire()
             with prof.region("load"):
-                block.load(ring.stage, row, column, k, ring.expect(size_bytes))
+                block.load(ring.stage, tile, k, ring.expect(size_bytes))
             ring.advance()
             k = k + stride
         # The next tile goes back along K, and so starts on what is still in L2.
@@ -80,18 +80,20 @@ def _produce(block: Block, prof: CudaProfiler) -> None:
 
 @T.inline
 def _main_loop(
-    acc: TileAccumulators, ring: Any, stagger: _Stagger, steps: Expr, prof: CudaProfiler
+    acc: TileAccumulators, tile: Tile, ring: Any, stagger: _Stagger, steps: Expr, prof: CudaProfiler
 ) -> None:
-    config, store = T.meta_var(acc.config), T.meta_var(acc.store)
+    config = T.meta_var(acc.config)
     if config.promotes:
         acc.clear()
     for step in T.serial(steps, unroll=False):
         stagger.hold(step)
+        if config.form.block_scales:
+            acc.scales.advance(tile, step)
         with prof.region("wait full"):
             ring.wait()
         with prof.region("mma"):
             if config.promotes:
-                acc.promote(ring)
+                acc.promote(ring, step)
             else:
                 acc.multiply(ring.stage, accumulate=step > 0)
                 # Without this branch, ptxas puts the release's arithmetic between the MMAs.
@@ -101,9 +103,9 @@ def _main_loop(
         ring.advance()
         # The last tile leaves piece by piece while the tensor cores work on this one.
         if config.defers_stores:  # noqa: SIM102
-            if store.pending():
+            if acc.store.pending():
                 with prof.region("store"):
-                    store.step()
+                    acc.store.step()
 
 
 @T.inline
@@ -129,31 +131,37 @@ def _consume(block: Block, warp: Expr, prof: CudaProfiler) -> None:
     acc = TileAccumulators(block, warp)
     acc.anchor()
     steps = held(block.params.k_steps)
+    acc.look_ahead(order)
     while order.valid():
         with prof.region("tile", value=order.index):
-            row, column = block.tile_origin(order)
+            tile = block.tile(order)
             order.advance()
             stagger = _Stagger(block, warp, T.Not(order.valid()))
-            if config.consumers == 1 or acc.meets_output(row, column) != 0:
-                _main_loop(acc, ring, stagger, steps, prof)
+            if config.consumers == 1 or acc.meets_output(tile) != 0:
+                _main_loop(acc, tile, ring, stagger, steps, prof)
                 with prof.region("epilogue"):
                     stagger.release()
+                    acc.look_ahead(order)
                     if config.defers_stores:
                         acc.store.flush()
-                    fused = acc.fetch(row, column)
+                    fused = acc.fetch(tile)
                     if not config.promotes:
                         wgmma_wait()
                         acc.pin()
                         ring.release(behind=1)
-                    acc.write(fused, row, column, has_next=order.valid())
+                    acc.write(fused, tile, has_next=order.valid())
             else:
                 _skip_tile(block, warp, ring, stagger, steps)
-    with prof.region("store"):
-        acc.store.finish()
+                acc.look_ahead(order)
+    if config.out_dtype != "float32":
+        with prof.region("store"):
+            acc.store.finish()
 
 
-def _strides(transposed: bool) -> tuple[Expr, Expr]:
-    return (1, T.int32()) if transposed else (T.int32(), 1)
+def _matrix(handle: Any, shape: tuple[Expr, ...], dtype: str, transposed: bool = False) -> Buffer:
+    """A strided matrix or, with three extents, a stack of them."""
+    strides = (T.int32(), 1, T.int32()) if transposed else (T.int32(), T.int32(), 1)
+    return T.match_buffer(handle, shape, dtype, strides=strides[-len(shape) :], align=1)
 
 
 def _registers(config: Config) -> tuple[int, int]:
@@ -171,21 +179,22 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
         profiler: Makes the object whose `role` and `region` mark the kernel.
 
     Returns:
-        A function of `(a, b, c, clusters)`, then FP8's two scales, then the bias if any. `prepare`
-        gives those arguments.
+        A function of `(a, b, c, clusters)`, then FP8's two scales, the bias if any, and ragged
+        groups' ends. `prepare` gives those arguments.
 
     Raises:
         OperandError: The config has a `flaw`.
     """
     config.check()
     form, threads = config.form, 128 * (1 + config.consumers)
+    a_axes, b_axes = 2 + (form.groups == "batched"), 2 + bool(form.groups)
 
     @T.prim_func
     def gemm(a: T.handle, b: T.handle, c: T.handle, clusters: T.int32) -> None:
-        m, n, k = T.int32(), T.int32(), T.int32()
-        A = T.match_buffer(a, (m, k), config.dtype, strides=_strides(form.a_transposed), align=1)
-        B = T.match_buffer(b, (n, k), config.dtype, strides=_strides(form.b_transposed), align=1)
-        C = T.match_buffer(c, (m, n), config.out_dtype, strides=_strides(False), align=1)
+        groups, m, n, k = T.int32(), T.int32(), T.int32(), T.int32()
+        A = _matrix(a, (groups, m, k)[-a_axes:], config.dtype, form.a_transposed)
+        B = _matrix(b, (groups, n, k)[-b_axes:], config.dtype, form.b_transposed)
+        C = _matrix(c, (groups, m, n)[-a_axes:], config.out_dtype)
         vectors = EpilogueVectors(config, m, n)
         prof = profiler()
         params = Params(config, (A, B, C), vectors, clusters)

@@ -54,7 +54,8 @@ class TileLoader:
         stack = [1] * (len(matrix.shape) - 2)
         if transposed and stack:
             shape, strides = ([it[0], it[2], it[1]] for it in (matrix.shape, matrix.strides))
-            matrix = T.decl_buffer(shape, self._dtype, data=matrix.data, strides=strides, align=1)
+            self._view = T.decl_buffer(shape, self._dtype, matrix.data, strides, align=1)
+            matrix = self._view
         self._maps = [
             TensorMap(matrix, (*stack, height, slab), transposed=transposed and not stack)
             for height in self._heights

@@ -11,36 +11,15 @@ from tests.support.products import ACTIVATIONS
 from tirx_prof.kernels import gemm, operands
 from tirx_prof.kernels.gemm import Problem, linear, menu, precompile
 from tirx_prof.kernels.gemm.gradients import apply_layer
+from tirx_prof.kernels.gemm.inputs import Inputs
 from tirx_prof.kernels.gemm.padding import padded_product
-from tirx_prof.kernels.gemm.plan import Inputs, make_plan
+from tirx_prof.kernels.gemm.plan import make_plan
 from tirx_prof.kernels.gemm.precompiling import configs_for
 from tirx_prof.support.gpu import Gpu
 
 
-def multiply(a, b, bias, activation, out):
-    out.copy_(ACTIVATIONS[activation](a @ b.T + (0 if bias is None else bias)))
-
-
 def empty(*shape, dtype=torch.bfloat16, device="meta"):
     return torch.empty(shape, dtype=dtype, device=device)
-
-
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(
-    "sizes", [(2, 3, 16, 8), (5, 21), (2, 0, 8, 9), (3, 0, 4), (3, 4, 0), (9, 1, 1), (5, 13, 11)]
-)
-def test_values_and_gradients_are_those_of_torch(sizes, activation):
-    *leading, k, n = sizes
-    shapes = (*leading, k), (n, k), (n,), (*leading, n)
-    x, weight, bias, residual = inputs = [torch.randn(s).double().requires_grad_() for s in shapes]
-    product, found = functools.partial(padded_product, multiply), []
-    layer = functools.partial(apply_layer, product, x, weight, bias, activation, residual)
-    for y in (layer(), ACTIVATIONS[activation](x @ weight.T + bias) + residual):
-        first = torch.autograd.grad(y.sin().sum(), inputs, create_graph=True)
-        found.append((y, first, torch.autograd.grad(first[0].square().sum(), weight)))
-    torch.testing.assert_close(*found)
-    with torch.no_grad():
-        torch.testing.assert_close(layer(), y)
 
 
 def test_each_launch_is_valid_and_precompiled(monkeypatch):
@@ -54,16 +33,18 @@ def test_each_launch_is_valid_and_precompiled(monkeypatch):
     for n, k, flipped in itertools.product((3, 16, 21), (7, 64), (False, True)):
         layer = torch.nn.Linear(k, n, dtype=torch.bfloat16)
         if flipped:
-            layer.weight.data = empty(k, n, device="cpu").T
-        built = configs_for(layer, None, "silu", backward=True)
+            layer.weight.data, layer.bias.data = empty(k, n, device="cpu").T, torch.empty(n)
+        dtype = torch.float32 if k == 7 else None
+        built = configs_for(layer, None, "silu", backward=True, out_dtype=dtype)
+        options = layer.weight, layer.bias, "silu", None, dtype
         for m in (1, 5, 8):
             wide = empty(m, 2 * k + 8, device="cpu")
             views = wide[:, :k], wide[:, 1 : k + 1], wide[:, : 2 * k : 2], wide[0, :k].expand(m, k)
             for view in (*views, empty(k, m, device="cpu").T):
                 x = view.detach().requires_grad_()
-                apply_layer(product, x, layer.weight, layer.bias, "silu").sum().backward()
+                apply_layer(product, x, *options).sum().backward()
                 with torch.no_grad():
-                    y = apply_layer(product, x, layer.weight, layer.bias, "silu")
+                    y = apply_layer(product, x, *options)
                 assert y.stride() == (n, 1)
 
 
@@ -99,7 +80,7 @@ def test_training_is_one_graph_for_any_length():
     ("change", "message"),
     [
         ({"x": empty(4, 7)}, r"x as \[..., K\]"),
-        ({"weight": empty(6, 8, dtype=torch.float32)}, "no float32 result"),
+        ({"weight": empty(6, 8, dtype=torch.float32)}, "cast them or use torch.autocast"),
         ({"weight": empty(6, 8, device="cpu")}, "weight is on cpu"),
         ({"bias": empty(4, 6)}, "bias must be"),
         ({"residual": empty(4, 6, dtype=torch.float32)}, "residual must be torch.bfloat16"),
@@ -136,10 +117,12 @@ def test_precompile_names_what_it_refuses():
             precompile(layers)
 
 
-def assert_as_float64(layer, sizes, dtype, activation):
+def assert_as_float64(layer, device, sizes, dtype=torch.bfloat16, activation="gelu"):
+    """The result with and without autograd, and the gradients. The bias is float32."""
     *leading, k, n = sizes
+    torch.manual_seed(0)
     shapes = (*leading, k), (n, k), (n,), (*leading, n), (*leading, n)
-    x, weight, bias, residual, gradient = (torch.randn(s, device="cuda").to(dtype) for s in shapes)
+    x, weight, bias, residual, gradient = (torch.randn(s, device=device).to(dtype) for s in shapes)
     inputs = [it.requires_grad_() for it in (x, weight / k**0.5, bias.float(), residual)]
     wide = [it.detach().double().requires_grad_() for it in inputs]
     exact = ACTIVATIONS[activation](wide[0] @ wide[1].T + wide[2]) + wide[3]
@@ -149,20 +132,43 @@ def assert_as_float64(layer, sizes, dtype, activation):
     ours = (y, fused, *torch.autograd.grad(y, inputs, gradient))
     theirs = (exact, exact, *torch.autograd.grad(exact, wide, gradient.double()))
     for found, expected in zip(ours, theirs, strict=True):
+        assert found.shape == expected.shape
         assert (found - expected).norm() <= 2 * torch.finfo(dtype).eps * expected.norm()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(2, 128, 512, 1024), (251, 768, 50257), (515, 43), (0, 64, 64)])
-def test_against_float64(sizes):
-    assert_as_float64(linear, sizes, torch.bfloat16, "gelu")
+@pytest.mark.parametrize(
+    "sizes", [(2, 3, 16, 8), (5, 21), (2, 0, 8, 9), (3, 0, 4), (3, 4, 0), (9, 1, 1), (37, 13, 43)]
+)
+def test_values_and_gradients_at_any_sizes(device, short_menu, sizes):
+    assert_as_float64(linear, device, sizes)
 
 
 @pytest.mark.gpu
-def test_compiled_with_dynamic_sizes():
-    layer = torch.compile(linear, fullgraph=True, dynamic=True)
-    for tokens in (37, 200):
-        assert_as_float64(layer, (3, tokens, 101, 67), torch.float16, "silu")
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("sizes", [(2, 128, 512, 1024), (251, 768, 50257)])
+def test_the_sizes_of_models(sizes, activation):
+    assert_as_float64(linear, "cuda", sizes, torch.float16, activation)
+
+
+def test_compiled(device, short_menu):
+    torch.compiler.reset()
+    options = {"dynamic": True} if device == "cuda" else {"backend": "aot_eager", "dynamic": False}
+    layer = torch.compile(linear, fullgraph=True, **options)
+    for tokens in (12, 200) if device == "cuda" else (12,):
+        assert_as_float64(layer, device, (3, tokens, 21, 19))
+
+
+def test_autocast_with_a_float32_result_and_gradients_of_gradients(device, short_menu):
+    x, weight = (torch.randint(-3, 4, it, device=device).float() for it in ((2, 5, 12), (11, 12)))
+    inputs = [it.requires_grad_() for it in (x, weight, torch.rand(11, device=device))]
+    with torch.autocast(device, torch.bfloat16):
+        assert linear(*inputs).dtype == torch.bfloat16
+        ours = linear(*inputs, out_dtype=torch.float32)
+    found = []
+    for y in (ours, x @ weight.T + inputs[2]):
+        first = torch.autograd.grad(y.sum(), inputs, create_graph=True)
+        found.append((y, first, torch.autograd.grad(first[0].sum(), weight)))
+    torch.testing.assert_close(*found)  # small integers, and a bias that is never rounded
 
 
 @pytest.mark.gpu
