@@ -95,7 +95,7 @@ def _forget_builds():
     for thing in (it for module in _kernel_modules() for it in vars(module).values()):
         if isinstance(thing, contract.Launcher):
             thing._plans.clear()
-        elif isinstance(thing, functools._lru_cache_wrapper):
+        elif isinstance(thing, functools._lru_cache_wrapper) and thing is not _build_whole:
             thing.cache_clear()
     scratch.register_hooks()
 
