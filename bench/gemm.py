@@ -1,4 +1,4 @@
-"""Our GEMM against cuBLAS: checked, timed with a cold L2, and traced on request."""
+"""Our dense or grouped GEMM against torch's: checked, timed with a cold L2, traced on request."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,8 @@ def ours(
 ) -> torch.Tensor:
     """Our GEMM on a case, through the public torch function."""
     options = gemm_workload.options(problem, case) if problem else {}
-    return gemm.gemm(case[0], case[1], out=case[2], config=config, **options)
+    function: Callable[..., torch.Tensor] = gemm.grouped_gemm if "ends" in options else gemm.gemm
+    return function(case[0], case[1], out=case[2], config=config, **options)
 
 
 def capture(problem: gemm.Problem, config: gemm.Config | None = None) -> tp.Capture:

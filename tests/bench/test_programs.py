@@ -42,6 +42,8 @@ def test_without_a_gpu_and_nothing_to_dump_it_fails():
         ("--dtype fp8 --k 24", "multiples of 16"),
         ("--dtype fp8 --layout nn", "only in --layout nt"),
         ("--scales row", "need --dtype fp8"),
+        ("--dtype fp8 --scales block --fast-accum", "rules out"),
+        ("--experts 0", "--experts must be at least 1"),
         ("--m 0", "from 1 to"),
         ("--shapes 1x2", "--shapes takes MxNxK"),
         ("--k 1e3", "--k takes N"),

@@ -10,7 +10,7 @@ from tirx_prof.support.terminal import print_verdict, threshold_percent
 
 _INSTALLATION = str(Path(__file__).parents[2])
 _NAMES = (
-    *("gemm", "attention", "overhead", "auto", "host"),
+    *("gemm", "attention", "model", "overhead", "auto", "host"),
     *("export", "report", "recording", "runner", "calibrate", "diagnosis", "survey"),
 )
 
