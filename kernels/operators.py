@@ -14,16 +14,26 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def define_operator(
-    schema: str, run: Callable[..., Any], describe: Callable[..., Any]
+    schema: str,
+    run: Callable[..., Any],
+    describe: Callable[..., Any],
+    gradient: tuple[Callable[..., None], Callable[..., Any]] | None = None,
 ) -> Callable[..., Any]:
     """Register `torch.ops.tirx_prof.NAME`; `describe` gives its results without computing them.
 
-    Autograd passes straight through, which costs no host time, so both must refuse gradients.
+    `gradient` is the `setup_context` and the `backward` of an autograd function. Without it,
+    autograd passes straight through, which costs no host time, so both must refuse gradients.
     """
     name = schema.partition("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    if gradient is None:
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    else:
+        save, backward = gradient
+        torch.library.register_autograd(
+            f"{NAMESPACE}::{name}", backward, setup_context=save, lib=_LIBRARY
+        )
     torch.library.register_fake(f"{NAMESPACE}::{name}", describe, lib=_LIBRARY)
     operator: Callable[..., Any] = getattr(getattr(torch.ops, NAMESPACE), name).default
     return operator

@@ -22,8 +22,10 @@ def exact_prefill(
     causal: bool = False,
     scale: float | None = None,
     dtype: torch.dtype = torch.float64,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Pair:
-    """The output and the log-sum-exp of `prefill`, in a wide type."""
+    """The output and the log-sum-exp of a dense `prefill`, in a wide type."""
     (batch, queries, heads, head_dim), keys = q.shape, k.shape[1]
     out, lse = q.new_empty(q.shape, dtype=dtype), q.new_empty(q.shape[:3], dtype=dtype)
     rows = max(1, _SCORES_AT_ONCE // max(batch * heads * keys, 1))
@@ -32,11 +34,14 @@ def exact_prefill(
     for first in range(0, queries, rows):
         part = slice(first, first + rows)
         scores = torch.einsum("bqhgd,bkhd->bqhgk", grouped[:, part].to(dtype), k)
-        scores *= scale or head_dim**-0.5
+        scores = scores * (scale or head_dim**-0.5)
+        if softcap:
+            scores = softcap * (scores / softcap).tanh()
         if causal:
-            last_key = torch.arange(queries, device=q.device)[part] + keys - queries
-            hidden = torch.arange(keys, device=q.device) > last_key[:, None]
-            scores.masked_fill_(hidden[:, None, None], -math.inf)
+            own_key = torch.arange(queries, device=q.device)[part] + keys - queries
+            behind = own_key[:, None] - torch.arange(keys, device=q.device)
+            hidden = (behind < 0) | (behind >= (window or keys))
+            scores = scores.masked_fill(hidden[:, None, None], -math.inf)
         lse[:, part] = scores.logsumexp(-1).flatten(2)
         weights = scores.softmax(-1).nan_to_num(0)
         out[:, part] = torch.einsum("bqhgk,bkhd->bqhgd", weights, v).flatten(2, 3)

@@ -1,6 +1,7 @@
-"""Attention, forward only: `prefill` on dense tensors, and `decode` on a paged cache."""
+"""Attention: `prefill` for many queries, with gradients, and `decode` for a few, on a cache."""
 
 from tirx_prof.kernels.attention.api import decode, prefill
-from tirx_prof.kernels.attention.paged_cache import PagedCache
+from tirx_prof.kernels.attention.huggingface import register_with_transformers
+from tirx_prof.kernels.attention.paged_cache import BlockTableCache, PagedCache
 
-__all__ = ["PagedCache", "decode", "prefill"]
+__all__ = ["BlockTableCache", "PagedCache", "decode", "prefill", "register_with_transformers"]

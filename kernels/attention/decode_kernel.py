@@ -1,7 +1,7 @@
-"""Decode: one query token for each request, on a paged cache.
+"""Decode: one query token for each request, or a few, on a paged cache.
 
 The tokens of all the page table's pages form one line, which is cut into equal spans, one for each
-worker. So ragged requests need no plan, and one long request fills the card. A worker has a warp
+worker. So ragged requests need no plan, and one long request fills the GPU. A worker has a warp
 for each KV head, and each warp streams its keys and values through a ring of its own. A request
 that reaches across spans leaves partial results, which a second kernel merges.
 """
@@ -16,9 +16,11 @@ from tvm.script import tirx as T
 
 from tirx_prof.codegen.ir import Buffer, Expr, IRModule, PrimFunc
 from tirx_prof.kernels.attention.decode_arguments import DecodeArguments
+from tirx_prof.kernels.attention.decode_rows import HeadRows, TokenRows
 from tirx_prof.kernels.attention.merge_kernel import make_merge
 from tirx_prof.kernels.attention.token_line import STEP_TOKENS, TokenLine, partial_slot
 from tirx_prof.kernels.hopper import Accumulator, OnlineSoftmax, SharedTiles
+from tirx_prof.kernels.hopper.softmax import soft_cap
 from tirx_prof.kernels.hopper.threads import WHOLE_WARP
 from tirx_prof.kernels.hopper.warp_mma import MMA_ROWS, warp_multiply
 from tirx_prof.probes.profiler import CudaProfiler
@@ -27,12 +29,17 @@ from tirx_prof.support.integers import ceil_div
 
 @dataclass(frozen=True)
 class Config:
-    """The compile-time choices of decode. Lengths, heads, page size and layout are not."""
+    """The compile-time choices of decode. Lengths, heads, page size and layout are not.
+
+    A `general` config takes several tokens, any view as q, a window and a smaller head dimension.
+    """
 
     dtype: str = "bfloat16"
     head_dim: int = 128
     warps: int = 4
     stages: int = 3
+    general: bool = False
+    softcap: bool = False
 
     def launch(self, heads: int, kv_heads: int, sm_count: int) -> tuple[int, int]:
         """The grid's number of blocks, and the number of workers that share the tokens."""
@@ -41,9 +48,13 @@ class Config:
         return ceil_div(workers * worker_warps, self.warps), workers
 
 
-def choose_config(dtype: str, head_dim: int) -> Config:
-    """The config for a head dimension. Each has as many bytes in flight; more are slower."""
-    return Config(dtype, head_dim, stages=3 * 128 // head_dim)
+def choose_config(
+    dtype: str, head_dim: int, general: bool = False, softcap: bool = False
+) -> Config:
+    """The config for a head dimension. Each has about as many bytes in flight; more are slower."""
+    width = max(64, 1 << (head_dim - 1).bit_length())
+    general = general or softcap or width != head_dim
+    return Config(dtype, width, stages=max(3 * 128 // width, 2), general=general, softcap=softcap)
 
 
 @T.meta_class
@@ -82,6 +93,9 @@ class _Ring:
                     "int64", column * 2
                 )
                 size = T.Select(position + row < end, T.uint32(16), T.uint32(0))
+                if self.config.general:  # noqa: SIM102
+                    if column >= cache.dim:
+                        size = T.uint32(0)
                 self._copy(self.keys(step), row, column, cache.keys + offset, size)
                 self._copy(self.values(step), row, column, cache.values + offset, size)
         T.ptx.cp.async_.commit_group()
@@ -94,6 +108,7 @@ class _Cache:
     keys: Expr
     values: Expr
     indices: Buffer
+    dim: Expr
     page_size: Expr
     page_stride: Expr
     token_stride: Expr
@@ -106,17 +121,17 @@ class _Cache:
 
 @T.meta_class
 class _Warp:
-    """One warp's attention for up to 16 query heads of one KV head."""
+    """One warp's attention for up to 16 rows of queries of one KV head."""
 
     def __init__(
-        self, ring: _Ring, first_head: Expr, head_count: Expr, scale: Expr, lane: Expr
+        self, ring: _Ring, call: DecodeArguments, first: Expr, count: Expr, lane: Expr
     ) -> None:
-        self.ring, self.config, self.lane = ring, ring.config, lane
-        self.first_head, self.head_count = first_head, head_count
+        self.ring, self.config, self.call, self.lane = ring, ring.config, call, lane
+        self.rows = (TokenRows if self.config.general else HeadRows)(call, first, count, lane)
         self.queries = T.alloc_local((self.config.head_dim // 4,), "uint32")
         self.weights = T.alloc_local((STEP_TOKENS // 4,), "uint32")
         self.scores, self.output = Accumulator(STEP_TOKENS), Accumulator(self.config.head_dim)
-        self.softmax = OnlineSoftmax(self.scores, scale, lane)
+        self.softmax = OnlineSoftmax(self.scores, call.scale, lane)
 
     def _multiply(self, into: Accumulator, a: Buffer, tile: Expr, transposed: bool) -> None:
         warp_multiply(into, a, self.ring.tiles, tile, self.lane, transposed=transposed)
@@ -124,25 +139,21 @@ class _Warp:
     @T.inline
     def attend(
         self,
-        pairs: Buffer,
         request: Expr,
         start: Expr,
         end: Expr,
+        request_end: Expr,
         cache: _Cache,
         prof: CudaProfiler,
     ) -> None:
-        """Attend to a request's tokens from `start` to `end`. `pairs` is Q, as 32-bit words."""
+        """Attend to a request's tokens from `start` to `end`."""
         ring, ahead = T.meta_var(self.ring), T.meta_var(self.config.stages - 1)
         with prof.region("fill"):
             for step in T.serial(ahead, unroll=False):
                 ring.fetch(step, start + step * STEP_TOKENS, end, cache)
             for i in T.unroll(self.config.head_dim // 4):
-                head = self.lane // 4 + i % 2 * 8
-                self.queries[i] = T.if_then_else(
-                    head < self.head_count,
-                    pairs[request, self.first_head + head, i // 2 * 4 + self.lane % 4],
-                    T.uint32(0),
-                )
+                offset = self.lane // 4 + i % 2 * 8
+                self.queries[i] = self.rows.query_pair(request, offset, i // 2 * 4 + self.lane % 4)
         self.softmax.reset()
         self.output.fill(0)
         for step in T.serial(T.ceildiv(end - start, STEP_TOKENS), unroll=False):
@@ -154,8 +165,10 @@ class _Warp:
             with prof.region("attend"):
                 self.scores.fill(0)
                 self._multiply(self.scores, self.queries, ring.keys(step), transposed=True)
+                if self.config.softcap:
+                    soft_cap(self.scores, self.call.cap_factor)
                 visible = end - start - step * STEP_TOKENS
-                self.softmax.mask(visible, visible)
+                self.rows.mask(self.scores, visible, visible + request_end - end)
                 self.softmax.update()
                 self.softmax.rescale(self.output)
                 self.scores.pack(self.weights, self.config.dtype)
@@ -171,13 +184,14 @@ class _Warp:
         Beside a huge maximum, a sum of both terms would lose the total that weighs the part.
         """
         for half in T.unroll(2):
-            head = self.first_head + self.lane // 4 + 8 * half
-            if head < self.first_head + self.head_count:
+            row = self.rows.first + self.lane // 4 + 8 * half
+            if row < self.rows.first + self.rows.count:
+                head = self.rows.result_row(row)
                 for i in T.unroll(self.config.head_dim // 4):
                     value = self.output.registers[i // 2 * 4 + 2 * half + i % 2]
-                    output[index, head, i // 2 * 8 + self.lane % 4 * 2 + i % 2] = T.Cast(
-                        output.dtype, value
-                    )
+                    column = T.meta_var(i // 2 * 8 + self.lane % 4 * 2 + i % 2)
+                    if i // 2 * 8 < output.shape[2]:
+                        output[index, head, column] = T.Cast(output.dtype, value)
                 if self.lane % 4 == 0:
                     if is_partial:
                         sums[index, head, 0] = self.softmax.maxima[half]
@@ -196,7 +210,7 @@ def _prefetch(table: Buffer, sector: Expr) -> None:
 def _make_decode(config: Config, profiler: Callable[..., Any]) -> PrimFunc:
     @T.prim_func
     def decode(then_merge: T.int32) -> None:
-        call = DecodeArguments(config.dtype, config.head_dim)
+        call = DecodeArguments(config.dtype, config.head_dim, config.general)
         with T.attr({"tirx.device_entry": T.bool(True)}):
             _decode(config, call, profiler)
         if then_merge != 0:
@@ -231,9 +245,11 @@ def _decode(config: Config, call: DecodeArguments, profiler: Callable[..., Any])
     kv_head, first = T.truncdiv(place, parts), T.truncmod(place, parts) * MMA_ROWS
     head_offset = T.Cast("int64", kv_head) * call.byte_strides[2]
     keys, values = T.meta_var((call.keys + head_offset, call.values + head_offset))
-    cache = T.meta_var(_Cache(keys, values, call.indices, call.page_size, *call.byte_strides[:2]))
+    cache = T.meta_var(
+        _Cache(keys, values, call.indices, call.dim, call.page_size, *call.byte_strides[:2])
+    )
     ring = _Ring(config, tiles, warp, lane)
-    own = _Warp(ring, kv_head * group + first, T.min(group - first, MMA_ROWS), call.scale, lane)
+    own = _Warp(ring, call, kv_head * group + first, T.min(group - first, MMA_ROWS), lane)
     line = TokenLine(call.indptr, call.last_page_len, call.page_size, call.slots // 2)
     low, high = worker * line.span, (worker + 1) * line.span
     request = T.alloc_local((1,), "int32")
@@ -244,7 +260,8 @@ def _decode(config: Config, call: DecodeArguments, profiler: Callable[..., Any])
         if start >= high:
             break
         if start >= low or end > low:
-            own.attend(call.q_pairs, request[0], T.max(start, low), T.min(end, high), cache, prof)
+            begin = T.meta_var(T.max(own.rows.first_visible(start, end), low))
+            own.attend(request[0], begin, T.min(end, high), end, cache, prof)
             with prof.region("store"):
                 if start >= low and end <= high:
                     own.write(call.out, call.log_sums, request[0], is_partial=False)
@@ -259,5 +276,6 @@ def make_kernel(config: Config, profiler: Callable[..., Any] = CudaProfiler) -> 
 
     "decode" goes on to "merge" if its first argument is not 0, which saves a call from Python.
     """
-    decode, merge = _make_decode(config, profiler), make_merge(config.dtype, config.head_dim)
+    decode = _make_decode(config, profiler)
+    merge = make_merge(config.dtype, config.head_dim, config.general)
     return tvm.IRModule({"decode": decode, "merge": merge})

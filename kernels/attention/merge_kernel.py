@@ -10,6 +10,7 @@ from tirx_prof.kernels.attention.token_line import TokenLine, partial_slot
 from tirx_prof.kernels.hopper.softmax import NO_SCORE
 
 MERGE_WARPS = 16
+_TINY = 1e-30
 
 
 def merge_team(workers: int, requests: int) -> int:
@@ -72,7 +73,7 @@ class _RunningMerge:
         self.total = self.total * old[0] + total * new[0]
 
 
-def make_merge(dtype: str, head_dim: int) -> PrimFunc:
+def make_merge(dtype: str, head_dim: int, general: bool = False) -> PrimFunc:
     """The merge kernel; `api.prepare_decode` gives its arguments."""
     width = head_dim // 32
 
@@ -80,7 +81,7 @@ def make_merge(dtype: str, head_dim: int) -> PrimFunc:
     def merge() -> None:
         # It starts while decode still runs, and waits only where there is something to merge.
         T.func_attr({"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]})
-        call = DecodeArguments(dtype, head_dim)
+        call = DecodeArguments(dtype, head_dim, general)
         batch, heads, team = T.meta_var((call.batch, call.heads, call.team))
 
         T.device_entry()
@@ -112,10 +113,13 @@ def make_merge(dtype: str, head_dim: int) -> PrimFunc:
         if is_split and member == 0:
             for other in T.serial(warp + 1, warp + team):
                 merged.add_warp(shared, other, lane)
+            # Of several tokens, the first may see no key.
+            total = T.meta_var(T.max(merged.total, _TINY) if T.bool(general) else merged.total)
             for i in T.unroll(width):
-                call.out[request, head, i * 32 + lane] = T.Cast(
-                    dtype, merged.columns[i] / merged.total
-                )
+                if T.bool(not general) or i * 32 + lane < call.dim:
+                    call.out[request, head, i * 32 + lane] = T.Cast(
+                        dtype, merged.columns[i] / total
+                    )
             if lane == 0:
                 log2_sum = merged.maximum * call.scale + T.log2(merged.total)
                 call.log_sums[request, head] = log2_sum * math.log(2)

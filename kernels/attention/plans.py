@@ -1,30 +1,25 @@
-"""From an attention call's operands to its launch: the checks, the build and its arguments."""
+"""What the host sides of prefill, decode and the backward pass share: checks, builds and calls."""
 
 import functools
 import math
 import numbers
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tirx_prof.codegen.artifact import Artifact
-from tirx_prof.kernels import operands, scratch
-from tirx_prof.kernels.addresses import HeldAddress
-from tirx_prof.kernels.attention import decode_kernel, merge_kernel, prefill_kernel
-from tirx_prof.kernels.attention.decode_arguments import scratch_floats
-from tirx_prof.kernels.attention.paged_cache import PagedCache
+from tirx_prof.kernels import operands
+from tirx_prof.kernels.attention import backward_kernel, decode_kernel, prefill_kernel
+from tirx_prof.kernels.attention.paged_cache import MOST_TOKENS, Cache
 from tirx_prof.kernels.builds import build_whole
-from tirx_prof.kernels.contract import Plan, Tensors
 from tirx_prof.kernels.hopper.softmax import LOG2_E
 from tirx_prof.kernels.operands import OperandError
 
-HEAD_DIMS = (64, 128)
-_MOST_ELEMENTS = (1 << 31) - 1  # the kernels index with 32 bits
-_STRIDES = range(8, _MOST_ELEMENTS, 8)  # TMA steps by 16 bytes
-_PREFILL_DIMS = range(8, max(HEAD_DIMS) + 1, 8)
-Config = prefill_kernel.Config | decode_kernel.Config
+HEAD_DIMS = range(8, 257, 8)
+MOST_ELEMENTS = (1 << 31) - 1  # the kernels index with 32 bits
+_STRIDES = range(8, MOST_ELEMENTS, 8)  # TMA steps by 16 bytes
+Config = prefill_kernel.Config | decode_kernel.Config | backward_kernel.Config
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
@@ -36,212 +31,68 @@ class Call:
     launches: dict[str, tuple[Any, ...]]
     out: torch.Tensor
     lse: torch.Tensor
-    cache: PagedCache | None = None
+    cache: Cache | None = None
 
     def run(self, return_lse: bool) -> Result:
         """Launch on the current stream; returns the output, with the log-sum-exp if asked."""
-        for name, arguments in self.launches.items():
-            build_kernel(self.config)[name](*arguments)
+        run_launches(self.config, self.launches)
         return (self.out, self.lse) if return_lse else self.out
 
 
-@dataclass(frozen=True)
-class _AttentionPlan(Plan[Result]):
-    """What the plans of prefill and decode share. `scalars` end the kernel's arguments."""
-
-    config: Config
-    with_lse: bool
-    scalars: tuple[float, ...]
-    floating_inputs = 3
-
-    @functools.cached_property
-    def _function(self) -> Callable[..., Any]:
-        name = "decode" if isinstance(self.config, decode_kernel.Config) else "prefill"
-        return build_kernel(self.config).executable[name]  # type: ignore[no-any-return]
-
-    def _empty_call(self, out: torch.Tensor, lse: torch.Tensor) -> Call:
-        return Call(self.config, {}, out.zero_(), lse.fill_(-math.inf))
+def run_launches(config: Config, launches: dict[str, tuple[Any, ...]]) -> None:
+    """Call the functions of a config's build in turn, each with its arguments."""
+    for name, arguments in launches.items():
+        build_kernel(config)[name](*arguments)
 
 
-@dataclass(frozen=True)
-class PrefillPlan(_AttentionPlan):
-    """A prefill's build and grid. Its tensors are q, k, v and out."""
-
-    def launch(self, tensors: Tensors) -> Result:
-        """Run the prefill."""
-        if self.is_empty:
-            return self.prepare(*tensors).run(self.with_lse)
-        q, k, v, out = tensors
-        out = torch.empty_like(q) if out is None else out
-        if not self.with_lse:
-            self._function(q, k, v, out, 0, 0, *self.scalars)
-            return out
-        lse = new_lse(q)
-        self._function(q, k, v, out, lse.data_ptr(), lse.numel(), *self.scalars)
-        return out, lse
-
-    def prepare(self, q: Any, k: Any, v: Any, out: Any) -> Call:
-        """What `launch` would do, with its results allocated."""
-        out = torch.empty_like(q) if out is None else out
-        lse = new_lse(q) if self.with_lse else q.new_empty(1, dtype=torch.float32)
-        if self.is_empty:
-            return self._empty_call(out, lse)
-        arguments = (*operands.detached((q, k, v, out)), HeldAddress(lse), lse.numel())
-        return Call(self.config, {"prefill": arguments + self.scalars}, out, lse)
-
-
-@dataclass(frozen=True)
-class DecodePlan(_AttentionPlan):
-    """A decode's build, grid and scratch. Its tensors are q, a `PagedCache`'s five, and out."""
-
-    device: int
-    scratch_bytes: int
-
-    def launch(self, tensors: Tensors) -> Result:
-        """Run decode and its merge."""
-        if self.is_empty:
-            return self.prepare(*tensors).run(self.with_lse)
-        q, out = tensors[0], tensors[-1]
-        out = torch.empty_like(q) if out is None else out
-        lse = new_lse(q) if self.with_lse else None
-        lse_at = 0 if lse is None else lse.data_ptr()
-        scratch_at = scratch.take(self.scratch_bytes, self.device)
-        self._function(1, *tensors[:-1], out, lse_at, scratch_at, *self.scalars)
-        scratch.release()
-        return out if lse is None else (out, lse)
-
-    def prepare(self, *tensors: Any, cache: PagedCache | None = None) -> Call:
-        """What `launch` would do, with its results and its scratch allocated."""
-        q, out = tensors[0], tensors[-1]
-        out, lse = torch.empty_like(q) if out is None else out, new_lse(q)
-        if self.is_empty:
-            return self._empty_call(out, lse)
-        addresses = map(HeldAddress, (lse, lse.new_empty(self.scratch_bytes // 4)))
-        arguments = (*operands.detached((*tensors[:-1], out)), *addresses, *self.scalars)
-        return Call(self.config, {"decode": (0, *arguments), "merge": arguments}, out, lse, cache)
-
-
-def check_prefill(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
-    """Raise unless types and shapes fit together; returns the type."""
-    dtype = operands.dtype_name(q=q, k=k, v=v)
-    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
-        raise OperandError(
-            "q is [batch, queries, heads, dim], and k and v are [batch, keys, kv_heads, dim]; "
-            f"got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
-        )
-    if q.shape[3] not in _PREFILL_DIMS:
-        raise OperandError(f"the head dimension is a multiple of 8 up to 128, not {q.shape[3]}")
-    _check_groups(q.shape[2], k.shape[2])
-    return dtype
-
-
-def prefill_key(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: Any) -> Hashable:
-    """What a prefill's plan depends on. The kernel's host code checks the rest."""
-    strides = q.stride(), k.stride(), v.stride(), out is None or out.stride()
-    return q.shape, k.shape, q.dtype, q.get_device(), strides
-
-
-def plan_prefill(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor | None,
-    causal: bool,
-    scale: float | None,
-    with_lse: bool,
-    config: prefill_kernel.Config | None = None,
-) -> PrefillPlan:
-    """Check all of a prefill's operands, and choose its build and grid."""
-    dtype = check_prefill(q, k, v)
-    batch, queries, heads, head_dim = q.shape
-    log2_scale = _log2_scale(scale, head_dim)
-    written = _checked_output(q, out, q=q, k=k, v=v)
-    _require_views(q=q, k=k, v=v, **written)
-    if max(q.numel(), k.numel()) > _MOST_ELEMENTS:
-        raise OperandError(f"q and k have at most {_MOST_ELEMENTS} elements each; split the batch")
-    gpu = operands.hopper_of(q=q, k=k, v=v, **written)
-    config = config or prefill_kernel.choose_config(dtype, head_dim, bool(causal))
-    if config.head_dim < head_dim:
-        raise OperandError(f"the config is for a head dimension up to {config.head_dim}")
-    is_empty = not (q.numel() and k.numel())
-    spans_bytes = tuple(0 if it is None else operands.span_bytes(it) for it in (q, k, v, out))
-    grid = () if is_empty else config.launch(batch * heads, queries, gpu.sm_count)
-    return PrefillPlan(spans_bytes, is_empty, config, bool(with_lse), (log2_scale, *grid))
-
-
-def check_decode(q: torch.Tensor, keys: torch.Tensor, requests: int) -> str:
-    """Raise unless types and shapes fit together; returns the type."""
-    dtype, head_dim = operands.dtype_name(q=q, cache=keys), keys.shape[-1]
-    if q.ndim != 3 or q.shape[::2] != (requests, head_dim):
-        raise OperandError(
-            f"for this cache, q is [{requests}, heads, {head_dim}]; got {tuple(q.shape)}"
-        )
-    check_heads(q.shape[1], keys.shape[-2], head_dim)
-    return dtype
-
-
-def decode_key(q: torch.Tensor, keys: torch.Tensor, *others: Any) -> Hashable:
-    """What a decode's plan depends on. The strides decide only whether `out` overlaps the cache."""
-    return q.shape, keys.shape, q.dtype, q.get_device(), others[-1] is None or keys.stride()
-
-
-def plan_decode(
-    q: torch.Tensor,
-    cache: PagedCache,
-    out: torch.Tensor | None,
-    scale: float | None,
-    with_lse: bool,
-    config: decode_kernel.Config | None = None,
-) -> DecodePlan:
-    """Check a decode's operands but the cache, which checks itself, and choose build and grid."""
-    dtype = check_decode(q, cache.keys, len(cache.last_page_len))
-    batch, heads, head_dim = q.shape
-    log2_scale = _log2_scale(scale, head_dim)
-    if max(q.numel(), 2 * heads * head_dim) > _MOST_ELEMENTS:
-        raise OperandError(
-            f"q has at most {_MOST_ELEMENTS} elements, and half as many in a request; split it"
-        )
-    written = _checked_output(q, out, q=q, **cache.tensors)
-    operands.require_dense(q=q, **written)
-    gpu = operands.hopper_of(q=q, **written, **cache.tensors)
-    config = config or decode_kernel.choose_config(dtype, head_dim)
-    blocks, workers = config.launch(heads, cache.heads, gpu.sm_count)
-    team, slots = merge_kernel.merge_team(workers, max(batch, 1)), 2 * workers
-    cache_bytes = operands.span_bytes(cache.keys)
-    return DecodePlan(
-        spans_bytes=(0, cache_bytes, cache_bytes, 0, 0, 0, 0),
-        is_empty=not (batch and len(cache.indices)),
-        config=config,
-        with_lse=bool(with_lse),
-        scalars=(log2_scale, blocks, team, slots),
-        device=gpu.index,
-        scratch_bytes=4 * scratch_floats(slots, batch, heads, head_dim),
-    )
+def empty_call(config: Config, out: torch.Tensor, lse: torch.Tensor) -> Call:
+    """The call for queries without keys, which needs no kernel."""
+    return Call(config, {}, out.zero_(), lse.fill_(-math.inf))
 
 
 def make_kernel(config: Config) -> Any:
-    """The TIRx of a prefill's or a decode's config, with its markers, to build or profile."""
+    """The TIRx of an attention kernel's config, with its markers, to build or profile."""
     if isinstance(config, prefill_kernel.Config):
         return prefill_kernel.make_kernel(config)
+    if isinstance(config, backward_kernel.Config):
+        return backward_kernel.make_kernel(config)
     return decode_kernel.make_kernel(config)
 
 
 @functools.cache
 def build_kernel(config: Config) -> Artifact:
-    """The build that `prefill` or `decode` runs for a config."""
+    """The build that `prefill`, its backward pass or `decode` runs for a config."""
     return build_whole(make_kernel, config)
 
 
 def check_heads(heads: int, kv_heads: int, head_dim: int) -> None:
     """Raise unless the kernels support this head dimension and these numbers of heads."""
-    if head_dim not in HEAD_DIMS:
-        raise OperandError(f"the head dimension is 64 or 128, not {head_dim}")
-    _check_groups(heads, kv_heads)
-
-
-def _check_groups(heads: int, kv_heads: int) -> None:
+    if head_dim % 8 or not 0 < head_dim <= HEAD_DIMS[-1]:
+        raise OperandError(f"the head dimension is a multiple of 8 up to 256, not {head_dim}")
     if not 0 < kv_heads <= heads or heads % kv_heads:
         raise OperandError(f"the {heads} query heads are no multiple of the {kv_heads} KV heads")
+
+
+def checked_window(window: Any) -> int:
+    """A window as the kernels take it. None gives one that hides nothing."""
+    if window is None:
+        return MOST_TOKENS
+    if isinstance(window, bool) or not isinstance(window, numbers.Integral) or window < 1:
+        raise OperandError(f"window is the number of keys that a query sees, not {window!r}")
+    return min(int(window), MOST_TOKENS)
+
+
+def checked_scale(scale: Any, head_dim: int) -> float:
+    """The factor on the scores."""
+    return head_dim**-0.5 if scale is None else _positive("scale", scale)
+
+
+def score_factors(scale: Any, softcap: Any, head_dim: int) -> tuple[float, float]:
+    """The scale of the softmax in base 2, and the factor on a score within the soft cap's tanh."""
+    scale = checked_scale(scale, head_dim)
+    if softcap is None:
+        return LOG2_E * scale, 0.0
+    return LOG2_E * _positive("softcap", softcap), scale / float(softcap)
 
 
 def new_lse(q: torch.Tensor) -> torch.Tensor:
@@ -249,20 +100,17 @@ def new_lse(q: torch.Tensor) -> torch.Tensor:
     return q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
-def _log2_scale(scale: float | None, head_dim: int) -> float:
-    if scale is None:
-        return LOG2_E / math.sqrt(head_dim)
-    if not isinstance(scale, numbers.Real) or not 1e-30 < scale < 1e30:
-        raise OperandError(f"scale must be a positive number, not {scale!r}")
-    return LOG2_E * float(scale)
+def has_tma_strides(tensor: torch.Tensor) -> bool:
+    """Whether TMA can step along each axis of a 16-bit tensor."""
+    *outer, last = tensor.stride()
+    steps = [step for n, step in zip(tensor.shape, outer, strict=False) if n > 1]
+    return not tensor.numel() or (last == 1 and all(it in _STRIDES for it in steps))
 
 
-def _require_views(**tensors: torch.Tensor) -> None:
+def require_views(**tensors: torch.Tensor) -> None:
     """Raise unless TMA can address each tensor as it lies."""
     for name, tensor in tensors.items():
-        *outer, last = tensor.stride()
-        steps = [step for n, step in zip(tensor.shape, outer, strict=False) if n > 1]
-        if tensor.numel() and (last != 1 or any(it not in _STRIDES for it in steps)):
+        if not has_tma_strides(tensor):
             raise OperandError(
                 f"{name} has strides {tensor.stride()}, where TMA needs positive multiples of "
                 f"8 below 2^31 and then 1; pass {name}.contiguous()"
@@ -270,9 +118,10 @@ def _require_views(**tensors: torch.Tensor) -> None:
     operands.require_aligned(**tensors)
 
 
-def _checked_output(
+def checked_output(
     like: torch.Tensor, out: torch.Tensor | None, **inputs: torch.Tensor
 ) -> dict[str, torch.Tensor]:
+    """`out` under its name, if it is given; raises unless it is like q and apart from inputs."""
     if out is None:
         return {}
     operands.dtype_name(q=like, out=out)
@@ -280,3 +129,9 @@ def _checked_output(
         raise OperandError(f"out must be {tuple(like.shape)}, not {tuple(out.shape)}")
     operands.require_apart(out, **inputs)
     return {"out": out}
+
+
+def _positive(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 1e-30 < value < 1e30:
+        raise OperandError(f"{name} must be a positive number, not {value!r}")
+    return float(value)

@@ -6,6 +6,7 @@ Keys are visited from the last visible block down, so only a tile's first steps 
 """
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,22 +16,22 @@ from tvm.script import tirx as T
 from tirx_prof.codegen.ir import Expr, PrimFunc
 from tirx_prof.kernels.addresses import buffer_at
 from tirx_prof.kernels.attention.prefill_arguments import PrefillTensors
+from tirx_prof.kernels.attention.sequences import DENSE, Form, Tiles, grid_for
+from tirx_prof.kernels.attention.token_maps import Place, TokenMap, clear_padding
 from tirx_prof.kernels.hopper import (
     Accumulator,
     OnlineSoftmax,
     Pipeline,
     SharedTiles,
-    TensorMap,
-    TileOrder,
     TileStore,
     Turns,
-    persistent_blocks,
     set_registers,
     wgmma_batch,
     wgmma_wait,
 )
+from tirx_prof.kernels.hopper.softmax import keep_columns, soft_cap
 from tirx_prof.probes.profiler import CudaProfiler
-from tirx_prof.support.integers import ceil_div
+from tirx_prof.support.integers import round_up
 
 # For the producer and each consumer, by the number of consumers.
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
@@ -53,6 +54,7 @@ class Config:
     tile_keys: int = 128
     stages: int = 2
     defer: bool = True
+    form: Form = DENSE
 
     @property
     def tile_queries(self) -> int:
@@ -61,72 +63,16 @@ class Config:
 
     def launch(self, heads: int, queries: int, sm_count: int) -> tuple[int, int]:
         """The grid's blocks, and the tiles in a unit of work. `heads` are the whole batch's."""
-        tiles = ceil_div(queries, self.tile_queries)
-        unit_tiles = 2 if self.causal and heads > 1 and heads * tiles > sm_count else 1
-        return persistent_blocks(ceil_div(heads, unit_tiles) * tiles, sm_count), unit_tiles
+        return grid_for(heads, queries, self.tile_queries, self.causal, sm_count)
 
 
-def choose_config(dtype: str, head_dim: int, causal: bool) -> Config:
-    """The prefill config for a type, a head dimension and a mask."""
+def choose_config(dtype: str, head_dim: int, causal: bool, form: Form = DENSE) -> Config:
+    """The prefill config for a type, a head dimension, a mask and a form."""
     if head_dim <= 64:  # softmax takes longer than the MMAs, so a third consumer fills the gap
-        return Config(dtype, 64, causal, consumers=3, stages=3, defer=False)
-    return Config(dtype, max(head_dim, 128), causal)
-
-
-@dataclass(frozen=True)
-class _Sizes:
-    batch: Expr
-    queries: Expr
-    keys: Expr
-    heads: Expr
-    kv_heads: Expr
-    blocks: Expr
-    unit_tiles: Expr
-
-
-@T.meta_class
-class _Tiles:
-    """A block's tiles of queries, with the keys that each sees.
-
-    The tiles of one head run at the same time, and share its keys in L2. Causal tiles differ in
-    length, so they come in units of two: a long one of one head, and a short one of the next.
-    """
-
-    def __init__(self, config: Config, sizes: _Sizes) -> None:
-        self._config, self._sizes = config, sizes
-        self.first_query, self.key_blocks = T.local_scalar("int32"), T.local_scalar("int32")
-
-    def start(self) -> None:
-        sizes = self._sizes
-        self._order = TileOrder(
-            *(sizes.queries, sizes.heads, T.cuda.mov_sreg(32, "ctaid.x"), sizes.blocks),
-            band=None,
-            tile_rows=self._config.tile_queries,
-            groups=sizes.batch,
-            unit_tiles=sizes.unit_tiles,
-        )
-        self.batch, self.head = self._order.group, self._order.column
-        self._count_keys()
-
-    def valid(self) -> Expr:
-        return self._order.valid()
-
-    def advance(self) -> None:
-        self._order.advance()
-        self._count_keys()
-
-    def visible_keys(self, query: Expr) -> Expr:
-        """How many keys a query sees. The causal mask is aligned to the last key."""
-        keys = self._sizes.keys
-        return T.min(keys, query + 1 + keys - self._sizes.queries) if self._config.causal else keys
-
-    @T.inline
-    def _count_keys(self) -> None:
-        config = T.meta_var(self._config)
-        self.first_query = self._order.first_row
-        visible = self.visible_keys(self.first_query + config.tile_queries - 1)
-        # A tile that sees no key still takes one step, which writes its zeros.
-        self.key_blocks = T.truncdiv(T.max(visible, 1) + config.tile_keys - 1, config.tile_keys)
+        return Config(dtype, 64, causal, consumers=3, stages=3, defer=False, form=form)
+    if head_dim <= 128:
+        return Config(dtype, 128, causal, form=form)
+    return Config(dtype, round_up(head_dim, 64), causal, tile_keys=64, defer=False, form=form)
 
 
 @T.meta_class
@@ -137,14 +83,26 @@ class _Operand:
         self.stages = stages
         self.tiles = SharedTiles(pool, stages, rows, config.head_dim, config.dtype)
 
-    def connect(self, source: TensorMap, pipeline: Pipeline) -> None:
+    def for_mma(self) -> SharedTiles:
+        """The tiles. Of a single stage, ptxas would keep all descriptors in registers for good."""
+        return self.tiles.anchored() if self.stages == 1 else self.tiles
+
+    def connect(self, source: TokenMap, pipeline: Pipeline) -> None:
         self.source, self.pipeline = source, pipeline
 
     @T.inline
-    def load(self, ring: Any, at: tuple[Expr, ...], prof: CudaProfiler) -> None:
+    def load(self, ring: Any, place: Place, prof: CudaProfiler) -> None:
         with prof.region("wait empty"):
             ring.acquire()
-        self.source.load_tile(self.tiles, ring.stage, at, ring.expect(self.tiles.tile_bytes))
+        self.source.load(ring, self.tiles, place)
+        ring.advance()
+
+    @T.inline
+    def load_in_warp(self, ring: Any, place: Place, lane: Expr, prof: CudaProfiler) -> None:
+        with prof.region("wait empty"):
+            ring.acquire()
+        T.cuda.warp_sync()  # so that no lane misses a phase of the stage's barrier
+        self.source.load_in_warp(ring, self.tiles, place, lane)
         ring.advance()
 
 
@@ -153,42 +111,67 @@ class _Block:
     """The shared memory and pipelines that a block's producer and consumers share."""
 
     def __init__(
-        self, config: Config, sizes: _Sizes, pool: Any, maps: list[TensorMap], thread: Expr
+        self, config: Config, call: PrefillTensors, grid: tuple[Expr, Expr], pool: Any, thread: Expr
     ) -> None:
-        self.config, self.sizes, self.thread = config, sizes, thread
-        self.q = _Operand(config, pool, 2, config.tile_queries)
+        self.config, self.call, self._grid, self.thread = config, call, grid, thread
+        self.q = _Operand(config, pool, 2 if config.head_dim < 256 else 1, config.tile_queries)
         self.k = _Operand(config, pool, config.stages, config.tile_keys)
         self.v = _Operand(config, pool, config.stages, config.tile_keys)
         self.o = TileStore.allocate(pool, config.consumers, config.dtype)
-        for operand, source in zip((self.q, self.k, self.v), maps, strict=True):
+        for operand, source in zip((self.q, self.k, self.v), call.maps, strict=False):
             operand.connect(
                 source, Pipeline(pool, operand.stages, thread, consumers=config.consumers)
             )
 
+    def kv_head(self, tiles: Tiles) -> Expr:
+        sizes = self.call.sequences
+        return T.truncdiv(tiles.head, T.truncdiv(sizes.heads, sizes.kv_heads))
+
+    def tiles(self) -> Tiles:
+        config = self.config
+        return Tiles(self.call.sequences, self._grid, config.tile_queries, config.tile_keys)
+
 
 @T.inline
 def _produce(block: _Block, prof: CudaProfiler) -> None:
-    config, sizes = T.meta_var(block.config), T.meta_var(block.sizes)
+    """The producer of dense keys: one thread."""
     q_ring, k_ring = block.q.pipeline.writer(), block.k.pipeline.writer()
     v_ring = block.v.pipeline.writer()
-    tiles = _Tiles(config, sizes)
+    tiles = block.tiles()
     tiles.start()
     # Values are a step behind keys, as the consumers need them.
     v_batch, v_key, v_head = 0, -1, 0
     while tiles.valid():
-        kv_head = T.truncdiv(tiles.head, T.truncdiv(sizes.heads, sizes.kv_heads))
-        for step in T.serial(tiles.key_blocks, unroll=False):
-            key = (tiles.key_blocks - 1 - step) * config.tile_keys
+        kv_head = block.kv_head(tiles)
+        for step in T.serial(tiles.steps, unroll=False):
+            key = tiles.other_place(tiles.steps - 1 - step, kv_head).row
             if step == 0:
-                block.q.load(q_ring, (tiles.batch, tiles.first_query, tiles.head, 0), prof)
-            block.k.load(k_ring, (tiles.batch, key, kv_head, 0), prof)
+                block.q.load(q_ring, tiles.own_place(), prof)
+            block.k.load(k_ring, Place(tiles.other.batch, key, kv_head), prof)
             if v_key >= 0:
-                block.v.load(v_ring, (v_batch, v_key, v_head, 0), prof)
-            v_batch = tiles.batch
+                block.v.load(v_ring, Place(v_batch, v_key, v_head), prof)
+            v_batch = tiles.other.batch
             v_key = key
             v_head = kv_head
         tiles.advance()
-    block.v.load(v_ring, (v_batch, v_key, v_head, 0), prof)
+    block.v.load(v_ring, Place(v_batch, v_key, v_head), prof)
+
+
+@T.inline
+def _produce_one(block: _Block, operand: _Operand, is_q: bool, prof: CudaProfiler) -> None:
+    """With tables, one thread has too few registers for all operands, so each has a warp."""
+    ring = operand.pipeline.writer()
+    tiles = block.tiles()
+    tiles.start()
+    while tiles.valid():
+        if is_q:
+            operand.load_in_warp(ring, tiles.own_place(), block.thread % 32, prof)
+        else:
+            kv_head = block.kv_head(tiles)
+            for step in T.serial(tiles.steps, unroll=False):
+                place = T.meta_var(tiles.other_place(tiles.steps - 1 - step, kv_head))
+                operand.load_in_warp(ring, place, block.thread % 32, prof)
+        tiles.advance()
 
 
 @T.meta_class
@@ -196,31 +179,38 @@ class _Consumer:
     """One consumer warpgroup, which computes 64 queries of each of the block's tiles."""
 
     def __init__(
-        self, block: _Block, o_map: TensorMap, lse: Any, scale: Expr, warp: Expr, prof: CudaProfiler
+        self, block: _Block, lse: Any, scale: Expr, warp: Expr, prof: CudaProfiler
     ) -> None:
         config, lane = block.config, block.thread % 32
         self.block, self.config, self.lse, self.prof = block, config, lse, prof
         self.row, self.lane = warp // 4 * 64, lane
         self.thread_row = warp * 16 + lane // 4
         self.q, self.k, self.v = (s.pipeline.reader() for s in (block.q, block.k, block.v))
-        self.tiles = _Tiles(config, block.sizes)
+        self.tiles = block.tiles()
         self.ping_pong = Turns(warp // 4, config.consumers)
         self.scores, self.output = Accumulator(config.tile_keys), Accumulator(config.head_dim)
         self.weights = T.alloc_local((config.tile_keys // 4,), "uint32")
         self.softmax = OnlineSoftmax(self.scores, scale, lane)
-        self.store = TileStore(o_map, block.o, warp, lane, config.head_dim)
-        self.done = T.alloc_local((3,), "int32")  # batch, first query and head of `output`
+        self.store = TileStore(block.call.maps[3].map, block.o, warp, lane, config.head_dim)
+        self.done = T.alloc_local((4,), "int32")  # the `Place` of `output`
 
     @T.inline
     def run(self) -> None:
+        self.tiles.start()
+        if T.bool(not self.config.form.ragged) or self.tiles.valid():
+            self._attend()
+        self.ping_pong.finish()
+        self.store.finish()
+
+    @T.inline
+    def _attend(self) -> None:
         tiles, prof = T.meta_var(self.tiles), T.meta_var(self.prof)
-        tiles.start()
         self._issue_mmas(new_tile=True, with_output=False)
         self._softmax(0, pending=0, new_tile=True)
         self.scores.pack(self.weights, self.config.dtype)
         has_output = False
         while T.bool(True):
-            for step in T.serial(1, tiles.key_blocks, unroll=False):
+            for step in T.serial(1, tiles.steps, unroll=False):
                 self._issue_mmas(new_tile=False, with_output=True, accumulate=step > 1)
                 if self.config.defer:  # noqa: SIM102
                     if self.store.pending():
@@ -231,10 +221,12 @@ class _Consumer:
                 self.softmax.rescale(self.output)
                 self.scores.pack(self.weights, self.config.dtype)
             self.q.advance()
-            has_output = tiles.key_blocks > 1
-            self.done[0] = tiles.batch
-            self.done[1] = tiles.first_query
-            self.done[2] = tiles.head
+            has_output = tiles.steps > 1
+            place = T.meta_var(tiles.own_place())
+            self.done[0] = place.batch
+            self.done[1] = place.row
+            self.done[2] = place.head
+            self.done[3] = place.end
             tiles.advance()
             if not tiles.valid():
                 break
@@ -248,8 +240,6 @@ class _Consumer:
         self._finish_rows()
         self._await_output()
         self._store_output()
-        self.ping_pong.finish()
-        self.store.finish()
 
     @T.inline
     def _issue_mmas(self, new_tile: bool, with_output: bool, accumulate: Expr = True) -> None:
@@ -260,9 +250,10 @@ class _Consumer:
         with self.prof.region("wait turn"):
             self.ping_pong.wait()
         with self.prof.region("start products"):
+            q_tiles = T.meta_var(self.block.q.for_mma())
             with wgmma_batch():
                 self.scores.multiply(
-                    self.block.q.tiles,
+                    q_tiles,
                     self.q.stage,
                     self.block.k.tiles,
                     self.k.stage,
@@ -290,19 +281,26 @@ class _Consumer:
         with self.prof.region("softmax"):
             self.k.release()
             self.k.advance()
-            if step == tiles.key_blocks - 1:
+            if step == tiles.steps - 1:
                 self.q.release()
             if new_tile:
                 self.softmax.reset()
-            key = (tiles.key_blocks - 1 - step) * self.config.tile_keys
+            if self.config.form.softcap:
+                soft_cap(self.scores, self.block.call.cap_factor)
+            key = (tiles.first_step + tiles.steps - 1 - step) * self.config.tile_keys
             if new_tile or self.config.causal:  # noqa: SIM102
-                if key + self.config.tile_keys > tiles.visible_keys(tiles.first_query + self.row):
-                    query = tiles.first_query + self.thread_row
-                    self.softmax.mask(
-                        tiles.visible_keys(query) - key, tiles.visible_keys(query + 8) - key
-                    )
+                if key + self.config.tile_keys > tiles.end_visible(tiles.first_row + self.row):
+                    self._mask(operator.lt, tiles.end_visible, key)
+            if self.config.form.window:  # noqa: SIM102
+                if key < tiles.first_visible(tiles.first_row + self.row + 63):
+                    self._mask(operator.ge, tiles.first_visible, key)
             self.softmax.update()
             self.softmax.complete()
+
+    @T.inline
+    def _mask(self, compare: Any, edge: Callable[[Expr], Expr], key: Expr) -> None:
+        query = self.tiles.first_row + self.thread_row
+        keep_columns(self.scores, compare, edge(query) - key, edge(query + 8) - key, self.lane)
 
     @T.inline
     def _await_output(self) -> None:
@@ -314,13 +312,13 @@ class _Consumer:
 
     @T.inline
     def _finish_rows(self) -> None:
-        sizes = T.meta_var(self.block.sizes)
+        sizes = T.meta_var(self.block.call.sequences)
         self.store.flush()
         self.softmax.finish()
         for half in T.unroll(2):
             query = self.done[1] + self.thread_row + 8 * half
             if self.lse.shape[0] >= sizes.batch * sizes.queries * sizes.heads:  # noqa: SIM102
-                if self.lane % 4 == 0 and query < sizes.queries:
+                if self.lane % 4 == 0 and query < self.done[3]:
                     index = (self.done[0] * sizes.queries + query) * sizes.heads + self.done[2]
                     self.lse[index] = self.softmax.log2_sums[half] * math.log(2)
 
@@ -328,9 +326,9 @@ class _Consumer:
     def _store_output(self) -> None:
         with self.prof.region("epilogue"):
             self.output.scale_rows(self.softmax.normalizers)
-            self.store.take(
-                self.output, (self.done[0], self.done[1] + self.row, self.done[2], 0), row_axis=1
-            )
+            done, target = T.meta_var((self.done, self.block.call.maps[3]))
+            at = T.meta_var(target.at(Place(done[0], done[1] + self.row, done[2], done[3])))
+            self.store.take(self.output, at, target.row_axis)
             if not self.config.defer:
                 self.store.flush()
 
@@ -341,7 +339,8 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
     It writes the log-sum-exps only if `rows` has a place for each.
     """
     warps = 4 * (1 + config.consumers)
-    box_rows = config.tile_queries, config.tile_keys, config.tile_keys, TileStore.BOX[0]
+    has_tables = config.form.keys != "dense"
+    tile_rows = config.tile_queries, config.tile_keys
 
     @T.prim_func
     def prefill(
@@ -355,8 +354,10 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
         blocks: T.int32,
         unit_tiles: T.int32,
     ) -> None:
-        call = PrefillTensors((q, k, v, o), box_rows, config.dtype, config.head_dim)
-        q_map, k_map, v_map, o_map = T.meta_var(call.maps)
+        call = PrefillTensors(
+            (q, k, v, o), tile_rows, config.dtype, config.head_dim, config.form, config.causal
+        )
+        q_map, k_map, v_map, o_map = T.meta_var([it.map for it in call.maps])
         log_sums = buffer_at(lse, (rows,))
         prof = profiler()
 
@@ -371,24 +372,29 @@ def make_kernel(config: Config, profiler: Callable[[], Any] = CudaProfiler) -> P
             v_map.prefetch()
             o_map.prefetch()
         pool = T.SMEMPool()
-        sizes = T.meta_var(
-            _Sizes(
-                call.batch, call.queries, call.keys, call.heads, call.kv_heads, blocks, unit_tiles
-            )
-        )
-        block = _Block(config, sizes, pool, [q_map, k_map, v_map], thread)
+        block = _Block(config, call, (blocks, unit_tiles), pool, thread)
         pool.commit()
         block.q.pipeline.publish()
 
         if warp < 4:
             set_registers(_REGISTERS[config.consumers][0])
             prof.role("producer")
-            if thread == 0:
+            if has_tables:
+                if warp == 0:
+                    _produce_one(block, block.k, False, prof)
+                elif warp == 1:
+                    _produce_one(block, block.v, False, prof)
+                elif warp == 2:
+                    _produce_one(block, block.q, True, prof)
+                elif config.form.ragged:
+                    out, offsets = T.meta_var((call.maps[3].tensor, call.sequences.cu_seqlens))
+                    clear_padding(out, offsets, blocks, thread % 32, log_sums)
+            elif thread == 0:
                 _produce(block, prof)
         else:
             set_registers(_REGISTERS[config.consumers][1])
             prof.role("consumer")
-            consumer = _Consumer(block, o_map, log_sums, scale, warp - 4, prof)
+            consumer = _Consumer(block, log_sums, scale, warp - 4, prof)
             consumer.run()
 
     return prefill

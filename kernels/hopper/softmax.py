@@ -1,6 +1,8 @@
 """Softmax over scores that arrive block by block."""
 
 import math
+import operator
+from collections.abc import Callable
 
 from tvm.script import tirx as T
 
@@ -29,6 +31,29 @@ def _across(value: Expr, distance: int) -> Expr:
     return T.tvm_warp_shuffle_xor(T.uint32(WHOLE_WARP), value, distance, 32, 32)
 
 
+@T.inline
+def keep_columns(
+    scores: Accumulator, compare: Callable[[Expr, Expr], Expr], upper: Expr, lower: Expr, lane: Expr
+) -> None:
+    """Set a score to minus infinity unless `compare(column, edge)`; each row has its own edge."""
+    edges = T.alloc_local((2,), "int32")
+    edges[0] = upper - lane % 4 * 2
+    edges[1] = lower - lane % 4 * 2
+    for i in T.unroll(scores.count):
+        scores.registers[i] = T.Select(
+            compare(i // 4 * 8 + i % 2, edges[i // 2 % 2]),
+            scores.registers[i],
+            T.float32(-math.inf),
+        )
+
+
+def soft_cap(scores: Accumulator, factor: Expr) -> None:
+    """Replace each score by `tanh(score * factor)`. The cap goes into the softmax's scale."""
+    for index in range(scores.count):
+        score = scores.registers[index]
+        T.evaluate(T.ptx["tanh.approx.f32"](score, score * factor))
+
+
 @T.meta_class
 class OnlineSoftmax:
     """The running maximum and total of a thread's two rows of `scores`, as in FlashAttention.
@@ -53,17 +78,9 @@ class OnlineSoftmax:
             self.maxima[row] = T.float32(NO_SCORE)
             self._sum[row] = T.float32(0)
 
-    @T.inline
     def mask(self, upper_visible: Expr, lower_visible: Expr) -> None:
         """Hide all but the first columns of the thread's upper and of its lower row."""
-        scores = T.meta_var(self._scores.registers)
-        visible = T.alloc_local((2,), "int32")
-        visible[0] = upper_visible - self._lane % 4 * 2
-        visible[1] = lower_visible - self._lane % 4 * 2
-        for i in T.unroll(self._scores.count):
-            scores[i] = T.Select(
-                i // 4 * 8 + i % 2 < visible[i // 2 % 2], scores[i], T.float32(-math.inf)
-            )
+        keep_columns(self._scores, operator.lt, upper_visible, lower_visible, self._lane)
 
     @T.inline
     def update(self) -> None:

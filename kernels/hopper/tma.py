@@ -110,7 +110,14 @@ class TensorMap:
 
     def store(self, source: Expr, at: Sequence[Expr]) -> None:
         """Copy a box from shared memory, as one bulk group of this thread."""
-        name = f"cp.async.bulk.tensor.{self.rank}d.global.shared::cta.tile.bulk_group"
+        self._send(f"cp.async.bulk.tensor.{self.rank}d.global.shared::cta", source, at)
+
+    def add(self, source: Expr, at: Sequence[Expr]) -> None:
+        """As `store`, but add the box to the tensor. Each element's addition is atomic."""
+        self._send(f"cp.reduce.async.bulk.tensor.{self.rank}d.global.shared::cta.add", source, at)
+
+    def _send(self, name: str, source: Expr, at: Sequence[Expr]) -> None:
+        name += ".tile.bulk_group"
         T.evaluate(T.ptx[name](T.address_of(self.handle), *self._coordinates(at), source))
         T.evaluate(T.ptx.cp.async_.bulk.commit_group())
 
