@@ -4,46 +4,73 @@ import argparse
 import dataclasses
 import functools
 import sys
+from collections.abc import Callable
 
 import tirx_prof as tp
 from bench import program
 from bench.workloads.attention import Decode, Prefill
+from bench.workloads.attention_forms import Backward, Paged, Ragged
 from bench.workloads.flags import DTYPE_NAMES, extents, listed
-from tirx_prof.kernels.attention import api, plans
+from tirx_prof.kernels.attention import api
 from tirx_prof.kernels.operands import ARCH, OperandError
 from tirx_prof.support.terminal import run_program
 
-SHAPES = {"prefill": ["16x1k", "4x4k", "1x16k"], "decode": ["1x64k", "16x8k", "64x4k", "256x1k"]}
+_DENSE = ["16x1k", "4x4k", "1x16k"]
+SHAPES = {
+    "prefill": _DENSE,
+    "decode": ["1x64k", "16x8k", "64x4k", "256x1k"],
+    "ragged": ["16x8k", "64x2k"],
+    "paged": ["4x4k", "8x512x8k"],
+    "backward": _DENSE,
+}
 MASKS = ("full", "causal")
 PREFILL_WIDTH, DECODE_HEADS, DECODE_KV_HEADS = 2048, 32, 8
 
 
 def problems(arguments: argparse.Namespace) -> list[Prefill | Decode]:
     """The attention problems that the flags ask for."""
-    is_prefill, head_dim = arguments.phase == "prefill", arguments.head_dim
-    counts = (arguments.heads, arguments.kv_heads, arguments.page_size)
+    phase, head_dim, window = arguments.phase, arguments.head_dim, arguments.window
+    counts = (arguments.heads, arguments.kv_heads, arguments.page_size, head_dim, window)
     if any(count is not None and count < 1 for count in counts):
-        raise OperandError("--heads, --kv-heads and --page-size must be at least 1")
-    heads = arguments.heads or (PREFILL_WIDTH // head_dim if is_prefill else DECODE_HEADS)
-    kv_heads = arguments.kv_heads or (heads if is_prefill else DECODE_KV_HEADS)
-    forms = ("BATCHxLENGTH", "BATCHxQUERIESxKEYS")[: 1 + is_prefill]
+        raise OperandError("heads, --head-dim, --page-size and --window must be at least 1")
+    masks = arguments.mask or (("causal",) if window else MASKS)
+    if window and (phase in ("decode", "backward") or "full" in masks):
+        raise OperandError("--window is for a causal mask, in the phases prefill, ragged and paged")
+    if phase == "backward" and head_dim > 128:
+        raise OperandError("the backward pass takes a head dimension up to 128")
+    if arguments.deterministic and phase != "backward":
+        raise OperandError("--deterministic is for --phase backward")
+    heads = arguments.heads or (DECODE_HEADS if phase == "decode" else PREFILL_WIDTH // head_dim)
+    kv_heads = arguments.kv_heads or (DECODE_KV_HEADS if phase == "decode" else heads)
+    forms = ("BATCHxLENGTH", "BATCHxQUERIESxKEYS")[: 1 + (phase in ("prefill", "paged"))]
+    kinds: dict[str, Callable[..., Prefill]] = {
+        "prefill": Prefill,
+        "ragged": Ragged,
+        "paged": functools.partial(Paged, page_size=arguments.page_size),
+        "backward": functools.partial(Backward, deterministic=arguments.deterministic),
+    }
     found: list[Prefill | Decode] = []
-    for shape in listed(arguments.shapes) or SHAPES[arguments.phase]:
+    for shape in listed(arguments.shapes) or SHAPES[phase]:
         batch, *lengths = extents(shape, "--shapes", *forms)
         if min(lengths) < 1:
             raise OperandError(f"lengths must be at least 1; got {shape}")
         common = (batch, lengths[-1], heads, kv_heads, head_dim, DTYPE_NAMES[arguments.dtype])
-        if is_prefill:
-            found += [Prefill(*common, lengths[0], mask == "causal") for mask in arguments.mask]
-        else:
+        if phase == "decode":
             found.append(Decode(*common, arguments.page_size))
+        else:
+            found += [
+                kinds[phase](*common, lengths[0], it == "causal", window=window) for it in masks
+            ]
     return list(dict.fromkeys(found))
 
 
 def capture(problem: Prefill | Decode) -> tp.Capture:
-    """Profile one launch. The first one loads the code, so the second is kept."""
+    """Profile one launch of the main kernel. The first loads the code, so the second is kept."""
     call = problem.prepare()
-    name, arguments = next(iter(call.launches.items()))
+    launches = dict(call.launches)
+    if "row_terms" in launches:
+        api.build_kernel(call.config)["row_terms"](*launches.pop("row_terms"))
+    name, arguments = next(iter(launches.items()))
     profiled = tp.profile(api.make_kernel(call.config), arch=ARCH)[name]
     profiled(*arguments)
     return profiled(*arguments)
@@ -55,13 +82,15 @@ def main() -> int:
     group = parser.add_argument_group("problems")
     group.add_argument("--phase", choices=SHAPES, default="prefill")
     group.add_argument(
-        "--shapes", nargs="+", metavar="BxL", help="such as 4x4k; prefill also BxQxK"
+        "--shapes", nargs="+", metavar="BxL", help="such as 4x4k; prefill and paged also BxQxK"
     )
-    group.add_argument("--mask", nargs="+", choices=MASKS, default=MASKS, help="prefill only")
-    group.add_argument("--head-dim", type=int, choices=plans.HEAD_DIMS, default=128)
-    group.add_argument("--heads", type=int, help="default: 2048 / dim for prefill, 32 for decode")
-    group.add_argument("--kv-heads", type=int, help="default: as many for prefill, 8 for decode")
-    group.add_argument("--page-size", type=int, default=16, help="decode only")
+    group.add_argument("--mask", nargs="+", choices=MASKS, help="default: both; not for decode")
+    group.add_argument("--window", type=int, help="the keys that a query sees")
+    group.add_argument("--deterministic", action="store_true", help="backward only")
+    group.add_argument("--head-dim", type=int, default=128, help="a multiple of 8 up to 256")
+    group.add_argument("--heads", type=int, help="default: 2048 / dim, or 32 for decode")
+    group.add_argument("--kv-heads", type=int, help="default: as many, or 8 for decode")
+    group.add_argument("--page-size", type=int, default=16, help="decode and paged")
     group.add_argument("--dtype", choices=DTYPE_NAMES, default="bf16")
     program.add_arguments(parser)
     program.add_cluster_arguments(parser)

@@ -1,7 +1,8 @@
 """Attention as something to measure: problems, their inputs and their references."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from bench.workloads import attention_peers as reference
 from tirx_prof.kernels.attention import api, decode_kernel, plans, prefill_kernel
 from tirx_prof.kernels.attention.paged_cache import PagedCache
+from tirx_prof.kernels.attention.sequences import Form
 from tirx_prof.kernels.operands import DTYPES, OperandError
 from tirx_prof.support.integers import ceil_div
 from tirx_prof.timing.check import Check
@@ -30,6 +32,8 @@ class _Problem:
     kv_heads: int
     head_dim: int
     dtype: str
+    window: int | None = field(default=None, kw_only=True)
+    device: str = field(default="cuda", kw_only=True)
 
     def __post_init__(self) -> None:
         plans.check_heads(self.heads, self.kv_heads, self.head_dim)
@@ -37,11 +41,12 @@ class _Problem:
             raise OperandError("batch and length must be at least 1")
 
     def _random(self, *shape: int) -> torch.Tensor:
-        return torch.randn(*shape, self.head_dim, device="cuda", dtype=DTYPES[self.dtype])
+        return torch.randn(*shape, self.head_dim, device=self.device, dtype=DTYPES[self.dtype])
 
     def _name(self, lengths: object, kind: str) -> str:
         heads = f"h{self.heads}/{self.kv_heads} d{self.head_dim}"
-        return f"{self.batch}x{lengths} {kind} {heads} {self.dtype}"
+        window = f" w{self.window}" if self.window else ""
+        return f"{self.batch}x{lengths} {kind}{window} {heads} {self.dtype}"
 
     def _bytes(self, queries: int) -> int:
         return 4 * self.batch * self.head_dim * (queries * self.heads + self.keys * self.kv_heads)
@@ -53,61 +58,89 @@ class Prefill(_Problem):
 
     queries: int
     causal: bool
+    _kind, _tolerance = "", _TOLERANCE
 
     @property
     def config(self) -> prefill_kernel.Config:
         """The config that `prefill` builds for this problem."""
-        return prefill_kernel.choose_config(self.dtype, self.head_dim, self.causal)
+        return prefill_kernel.choose_config(self.dtype, self.head_dim, self.causal, self.form)
+
+    @property
+    def form(self) -> Form:
+        """What the problem has besides dense tensors."""
+        return Form(window=self.window is not None)
 
     @property
     def visible_pairs(self) -> int:
         """The pairs of a query and a key that the mask leaves, in one head."""
-        seeing = min(self.queries, self.keys)
-        causal_pairs = seeing * self.keys - seeing * (seeing - 1) // 2
-        return causal_pairs if self.causal else self.queries * self.keys
+        return self._pairs(self.queries, self.keys)
 
-    def make_case(self) -> tuple[torch.Tensor, ...]:
+    def make_case(self) -> tuple[Any, ...]:
         """Normal random q, k and v."""
         return self._random(self.batch, self.queries, self.heads), *(
             self._random(self.batch, self.keys, self.kv_heads) for _ in "kv"
         )
 
-    def prepare(self) -> plans.Call:
+    def prepare(self) -> Any:
         """A call on fresh inputs."""
-        return api.prepare_prefill(*self.make_case(), causal=self.causal)
+        return api.prepare_prefill(*self.make_case(), **self._options)
 
     def workload(self) -> Workload:
-        """Ours against FlashInfer and cuDNN."""
-        causal = self.causal
-
-        def flashinfer() -> Any:
-            q_shape = (self.batch, self.queries, self.heads, self.head_dim)
-            k_shape = (self.batch, self.keys, self.kv_heads, self.head_dim)
-            planned = reference.flashinfer_prefill(q_shape, k_shape, DTYPES[self.dtype], causal)
-            return lambda case: planned(*case)
+        """Ours against FlashInfer and, where it can do the same, cuDNN."""
 
         def input_factory() -> tuple[Any, int]:
-            case = self.make_case()
-            return case, sum(tensor.nbytes for tensor in case)
+            return self.make_case(), self._bytes(self.queries)
 
         lengths = self.keys if self.queries == self.keys else f"{self.queries}x{self.keys}"
         return Workload(
-            name=self._name(lengths, "causal" if causal else "full"),
-            funcs={"tirx": lambda case: api.prefill(*case, causal=causal)},
+            name=self._name(lengths, self._kind + ("causal" if self.causal else "full")),
+            funcs={"tirx": self._ours},
             input_factory=input_factory,
-            references={
-                "flashinfer-fa3": flashinfer,
-                "cudnn": lambda: lambda case: reference.cudnn(case[0], case[1], case[2], causal),
-            },
-            check=Check(
-                lambda case: reference.exact_prefill(
-                    case[0], case[1], case[2], causal, dtype=torch.float32
-                )[0],
-                tolerance=_TOLERANCE,
-            ),
-            flops=4 * self.batch * self.heads * self.head_dim * self.visible_pairs,
+            references=self._references(),
+            check=Check(self._exact, tolerance=self._tolerance),
+            flops=self._flops(),
             bytes=self._bytes(self.queries),
         )
+
+    @functools.cached_property
+    def _options(self) -> dict[str, Any]:
+        return {"causal": self.causal, "window": self.window}
+
+    def _ours(self, case: Any) -> Any:
+        return api.prefill(*case, **self._options)
+
+    def _exact(self, case: Any) -> Any:
+        q, k, v = case
+        return reference.exact_prefill(q, k, v, self.causal, None, torch.float32, self.window)[0]
+
+    def _references(self) -> dict[str, Callable[[], Any]]:
+        def flashinfer(backend: str) -> Any:
+            planned = self._flashinfer(backend)
+            return lambda case: planned(*case)
+
+        is_dense = self.form == Form()
+        backends = ("fa3",) if is_dense and self.head_dim <= 128 else ("fa3", "fa2")
+        found: dict[str, Any] = {
+            f"flashinfer-{it}": functools.partial(flashinfer, it) for it in backends
+        }
+        if is_dense:
+            found["cudnn"] = lambda: (
+                lambda case: reference.cudnn(case[0], case[1], case[2], self.causal)
+            )
+        return found
+
+    def _flashinfer(self, backend: str) -> Callable[..., torch.Tensor]:
+        q, k, _ = replace(self, device="meta").make_case()
+        return reference.flashinfer_prefill(
+            q.shape, k.shape, q.dtype, backend=backend, **self._options
+        )
+
+    def _flops(self) -> int:
+        return 4 * self.batch * self.heads * self.head_dim * self.visible_pairs
+
+    def _pairs(self, queries: int, keys: int) -> int:
+        ends = range(max(keys - queries, 0) + 1, keys + 1)
+        return sum(min(it, self.window or it) for it in ends) if self.causal else queries * keys
 
 
 @dataclass(frozen=True)
@@ -129,7 +162,7 @@ class Decode(_Problem):
             torch.randperm(self.batch * each, generator=torch.Generator().manual_seed(0)),
             torch.full((self.batch,), self.keys - (each - 1) * self.page_size),
         )
-        indptr, indices, tails = (part.to("cuda", torch.int32) for part in table)
+        indptr, indices, tails = (part.to(self.device, torch.int32) for part in table)
         kv = self._random(self.batch * each, 2, self.page_size, self.kv_heads)
         return PagedCache(kv, indptr, indices, tails)
 

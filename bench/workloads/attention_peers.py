@@ -79,7 +79,7 @@ def cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = Fals
     """cuDNN through torch's SDPA, on the layout of `prefill`."""
     if causal and q.shape[1] != k.shape[1]:
         raise Error("SDPA aligns a causal mask to the first key, so the lengths must be equal")
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.is_cuda else SDPBackend.FLASH_ATTENTION):
         q, k, v = (it.transpose(1, 2) for it in (q, k, v))
         return torch.nn.functional.scaled_dot_product_attention(
             q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
@@ -87,14 +87,43 @@ def cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = Fals
 
 
 def flashinfer_prefill(
-    q_shape: tuple[int, ...], k_shape: tuple[int, ...], dtype: torch.dtype, causal: bool
+    q_shape: tuple[int, ...],
+    k_shape: tuple[int, ...],
+    dtype: torch.dtype,
+    causal: bool,
+    backend: str = "fa3",
+    window: int | None = None,
+    cu_seqlens: torch.Tensor | None = None,
 ) -> Callable[..., torch.Tensor]:
-    """FlashInfer's `fa3` backend, planned for these shapes; called as `(q, k, v)`."""
-    wrapper = _flashinfer().BatchPrefillWithRaggedKVCacheWrapper(_workspace(), "NHD", backend="fa3")
-    batch, _, heads, head_dim = q_shape
-    bounds = (torch.arange(batch + 1, dtype=torch.int32) * shape[1] for shape in (q_shape, k_shape))
-    wrapper.plan(*bounds, heads, k_shape[2], head_dim, causal=causal, q_data_type=dtype)
-    return lambda *qkv: wrapper.run(*(tensor.flatten(0, 1) for tensor in qkv)).view(q_shape)
+    """FlashInfer, planned for these shapes, which are dense or ragged; called as `(q, k, v)`."""
+    wrapper = _flashinfer().BatchPrefillWithRaggedKVCacheWrapper(
+        _workspace(), "NHD", backend=backend
+    )
+    dense = (torch.arange(it[0] + 1, dtype=torch.int32) * it[1] for it in (q_shape, k_shape))
+    bounds = dense if cu_seqlens is None else (cu_seqlens, cu_seqlens)
+    wrapper.plan(*bounds, q_shape[-2], *k_shape[-2:], **_plan_options(dtype, causal, window))
+    return lambda *qkv: wrapper.run(*(tensor.flatten(0, -3) for tensor in qkv)).view(q_shape)
+
+
+def flashinfer_paged_prefill(
+    q_shape: tuple[int, ...], cache: PagedCache, causal: bool, backend: str, window: int | None
+) -> Callable[..., torch.Tensor]:
+    """FlashInfer, planned for dense queries and this page table; called as `(q, cache)`."""
+    wrapper = _flashinfer().BatchPrefillWithPagedKVCacheWrapper(
+        _workspace(), "NHD", backend=backend
+    )
+    wrapper.plan(
+        torch.arange(q_shape[0] + 1, dtype=torch.int32) * q_shape[1],
+        *(cache.indptr, cache.indices, cache.last_page_len),
+        *(q_shape[2], cache.heads, cache.head_dim, cache.page_size),
+        **_plan_options(cache.keys.dtype, causal, window),
+    )
+    return lambda q, it: wrapper.run(q.flatten(0, 1), (it.keys, it.values)).view(q_shape)
+
+
+def _plan_options(dtype: torch.dtype, causal: bool, window: int | None) -> dict[str, Any]:
+    """FlashInfer's window does not count the query's own position, and -1 is none."""
+    return {"causal": causal, "window_left": (window or 0) - 1, "q_data_type": dtype}
 
 
 def flashinfer_decode(

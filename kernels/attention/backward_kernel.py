@@ -55,6 +55,13 @@ class Config:
         return _CONSUMERS * 64 * 64 // self.head_dim
 
 
+def choose_config(
+    dtype: str, head_dim: int, causal: bool, form: Form, deterministic: bool
+) -> Config:
+    """The config for a head dimension up to 128."""
+    return Config(dtype, 64 if head_dim <= 64 else 128, causal, form, deterministic)
+
+
 @T.meta_class
 class _Side:
     """The shared tiles of K and V, or of Q and dO with their rows' `terms`."""

@@ -8,7 +8,7 @@ import torch
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.addresses import HeldAddress
 from tirx_prof.kernels.attention import plans
-from tirx_prof.kernels.attention.backward_kernel import TILE_ROWS, Config
+from tirx_prof.kernels.attention.backward_kernel import TILE_ROWS, Config, choose_config
 from tirx_prof.kernels.attention.prefill_plan import Inputs
 from tirx_prof.kernels.attention.row_terms import TERMS
 from tirx_prof.kernels.attention.sequences import grid_for
@@ -62,7 +62,7 @@ def plan_backward(
     plans.require_views(q=q, k=k, v=v, out=out)
     gpu = operands.hopper_of(q=q, k=k, v=v, out=out, lse=lse, d_out=d_out, **tables)
     batch, queries, heads, dim = q.shape
-    config = Config(dtype, 64 if dim <= 64 else 128, bool(inputs.causal), form, deterministic)
+    config = choose_config(dtype, dim, bool(inputs.causal), form, deterministic)
     if not (inputs.sequences and q.numel() and k.numel()):
         return Backward(config, {}, (torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)))
 

@@ -6,7 +6,7 @@ from tvm.script import tirx as T
 
 from tirx_prof.codegen.ir import Expr
 from tirx_prof.kernels.attention.decode_arguments import DecodeArguments
-from tirx_prof.kernels.hopper import Accumulator, when
+from tirx_prof.kernels.hopper import Accumulator, held, when
 from tirx_prof.kernels.hopper.softmax import keep_columns
 
 
@@ -42,7 +42,6 @@ class TokenRows(HeadRows):
     def __init__(self, call: DecodeArguments, first: Expr, count: Expr, lane: Expr) -> None:
         super().__init__(call, first, count, lane)
         self._group = T.truncdiv(call.token_heads, call.kv_heads)
-        self._tokens = [T.Bind(self._locate(first + lane // 4 + it)[0]) for it in (0, 8)]
 
     def _locate(self, row: Expr) -> tuple[Expr, Expr]:
         """A row's token and head."""
@@ -72,6 +71,9 @@ class TokenRows(HeadRows):
 
     def mask(self, scores: Accumulator, left: Expr, left_in_request: Expr) -> None:
         """Mask a step, from whose first token on that many are left to the warp, and in all."""
-        ends = [left_in_request - self._call.tokens + 1 + token for token in self._tokens]
-        keep_columns(scores, operator.lt, *(T.min(it, left) for it in ends), self._lane)
-        keep_columns(scores, operator.ge, *(it - self._call.window for it in ends), self._lane)
+        first_end, window = left_in_request - self._call.tokens + 1, self._call.window
+        with when(T.Or(T.min(first_end, left) < scores.columns, left_in_request > window)):
+            row = held(self.first) + self._lane // 4  # so that no register keeps the rows' tokens
+            ends = [T.Bind(first_end + self._locate(row + it)[0]) for it in (0, 8)]
+            keep_columns(scores, operator.lt, *(T.min(it, left) for it in ends), self._lane)
+            keep_columns(scores, operator.ge, *(it - window for it in ends), self._lane)

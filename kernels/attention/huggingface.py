@@ -10,7 +10,7 @@ from tirx_prof.kernels.operands import OperandError
 from tirx_prof.support.errors import Error
 
 # Arguments by which some models change the scores or the keys, and which prefill cannot follow.
-_REFUSED = ("s_aux", "position_bias", "head_mask", "alibi", "cache", "indices", "block_indices")
+_REFUSED = ("s_aux", "sinks", "position_bias", "head_mask", "cache", "indices", "block_indices")
 
 
 def register_with_transformers(name: str = "tirx") -> str:
@@ -59,9 +59,13 @@ def _attend(
         q, k, v = (it.to(torch.get_autocast_dtype(q.device.type)) for it in (q, k, v))
     q, k, v = (it.transpose(1, 2) for it in (q, k, v))
     (batch, queries, _, dim), kv_heads = q.shape, k.shape[2]
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if attention_mask is not None:
-        options = options_for(attention_mask, batch, queries, k.shape[1])
-    elif queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        options = options_for(attention_mask, batch, queries, k.shape[1], id(module))
+    elif others.get("cu_seq_lens_q") is not None:
+        options = {"causal": causal, "window": others.get("sliding_window")}
+        options |= {"cu_seqlens": others["cu_seq_lens_q"], "cu_seqlens_k": others["cu_seq_lens_k"]}
+    elif queries > 1 and causal:
         # Without a mask, any further keys are the empty end of a static cache.
         k, v, options = k[:, :queries], v[:, :queries], {"causal": True}
     else:

@@ -97,7 +97,7 @@ def list_pages(pages: Any, lengths: Any, indptr: Any, page_size: int, reach: int
     The source is a 2-D block table and its lengths, or `indices`, `last_page_len` and `indptr`.
     """
     run = _OPERATOR if is_traced(pages, lengths) else _run
-    return run(pages, lengths, indptr, page_size, reach)  # type: ignore[no-any-return]
+    return run(pages, lengths, indptr, page_size, reach)
 
 
 @functools.cache

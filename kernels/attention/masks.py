@@ -7,33 +7,35 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from tirx_prof.kernels.operands import OperandError
 
-_known = WeakTensorKeyDictionary()  # so that a model's layers read their common mask only once
+_known = WeakTensorKeyDictionary()  # a mask's stamp, options, and the layers that have asked
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def options_for(mask: torch.Tensor, batch: int, queries: int, keys: int) -> dict[str, Any]:
+@torch.compiler.disable
+def options_for(
+    mask: torch.Tensor, batch: int, queries: int, keys: int, layer: int = 0
+) -> dict[str, Any]:
     """The options for a `[batch, 1, queries, keys]` mask, which is boolean or added to the scores.
 
-    This reads two numbers for each query on the host. The options are exact, except that under a
-    causal mask the tokens of right padding see each other.
+    They are exact, except that under a causal mask the tokens of right padding see each other.
+
+    The host reads three numbers for each query, once for all layers of a pass. A `layer` that asks
+    again begins a new pass, as a CUDA graph may have refilled the same tensor unseen.
     """
     if mask.ndim != 4 or mask.shape[0] not in (1, batch) or mask.shape[1:] != (1, queries, keys):
         expected = (batch, 1, queries, keys)
         raise OperandError(f"the mask must be {expected}, for all heads; got {tuple(mask.shape)}")
     stamp = batch, 0 if mask.is_inference() else mask._version
-    if _known.get(mask, (None,))[0] != stamp:
+    known_stamp, options, layers = _known.get(mask, (None, None, ()))
+    if known_stamp != stamp or layer in layers:
         first, end = (it.expand(batch, queries) for it in _visible_ranges(mask[:, 0]))
         options = _padded(first, end, keys) or _packed(first, end, keys)
         if options is None:
             raise _refusal("it is not made of padding, packed sequences, causality and a window")
-        _known[mask] = (
-            stamp,
-            {
-                name: it.to(mask.device, torch.int32) if isinstance(it, torch.Tensor) else it
-                for name, it in options.items()
-            },
-        )
-    return _known[mask][1]  # type: ignore[no-any-return]
+        for name in options.keys() & {"key_range", "cu_seqlens"}:
+            options[name] = options[name].to(mask.device, torch.int32)
+        layers = ()
+    _known[mask] = stamp, options, (*layers, layer)
+    return options  # type: ignore[no-any-return]
 
 
 def _refusal(cause: str) -> OperandError:

@@ -102,9 +102,11 @@ def _backward(ctx: Any, d_out: Any, d_lse: Any) -> tuple[Any, ...]:
     return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
-def _run_backward(*arguments: Any) -> backward_plan.Gradients:
-    is_fixed = arguments[4] or torch.are_deterministic_algorithms_enabled()
-    return backward_plan.plan_backward(Inputs(*arguments[5:]), *arguments[:4], is_fixed).run()
+def _run_backward(
+    out: Any, lse: Any, d_out: Any, d_lse: Any, deterministic: bool, *inputs: Any
+) -> backward_plan.Gradients:
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    return backward_plan.plan_backward(Inputs(*inputs), out, lse, d_out, d_lse, deterministic).run()
 
 
 PREFILL = Launcher[Result]("prefill", prefill_plan.prefill_key, _plan_prefill)

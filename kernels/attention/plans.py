@@ -16,7 +16,6 @@ from tirx_prof.kernels.builds import build_whole
 from tirx_prof.kernels.hopper.softmax import LOG2_E
 from tirx_prof.kernels.operands import OperandError
 
-HEAD_DIMS = range(8, 257, 8)
 MOST_ELEMENTS = (1 << 31) - 1  # the kernels index with 32 bits
 _STRIDES = range(8, MOST_ELEMENTS, 8)  # TMA steps by 16 bytes
 Config = prefill_kernel.Config | decode_kernel.Config | backward_kernel.Config
@@ -67,7 +66,7 @@ def build_kernel(config: Config) -> Artifact:
 
 def check_heads(heads: int, kv_heads: int, head_dim: int) -> None:
     """Raise unless the kernels support this head dimension and these numbers of heads."""
-    if head_dim % 8 or not 0 < head_dim <= HEAD_DIMS[-1]:
+    if head_dim % 8 or not 0 < head_dim <= 256:
         raise OperandError(f"the head dimension is a multiple of 8 up to 256, not {head_dim}")
     if not 0 < kv_heads <= heads or heads % kv_heads:
         raise OperandError(f"the {heads} query heads are no multiple of the {kv_heads} KV heads")
@@ -132,6 +131,6 @@ def checked_output(
 
 
 def _positive(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 1e-30 < value < 1e30:
+    if not isinstance(value, numbers.Real) or not 1e-30 < float(value) < 1e30:
         raise OperandError(f"{name} must be a positive number, not {value!r}")
     return float(value)

@@ -68,10 +68,12 @@ class Config:
 
 def choose_config(dtype: str, head_dim: int, causal: bool, form: Form = DENSE) -> Config:
     """The prefill config for a type, a head dimension, a mask and a form."""
-    if head_dim <= 64:  # softmax takes longer than the MMAs, so a third consumer fills the gap
+    # Here softmax takes longer than the MMAs, so a third consumer fills the gap. With a soft cap,
+    # three would spill.
+    if head_dim <= 64 and not form.softcap:
         return Config(dtype, 64, causal, consumers=3, stages=3, defer=False, form=form)
     if head_dim <= 128:
-        return Config(dtype, 128, causal, form=form)
+        return Config(dtype, round_up(head_dim, 64), causal, form=form)
     return Config(dtype, round_up(head_dim, 64), causal, tile_keys=64, defer=False, form=form)
 
 

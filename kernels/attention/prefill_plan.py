@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
     @property
     def sequences(self) -> int:
         """The number of sequences."""
-        return self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1  # type: ignore[no-any-return]
+        return self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
 
     @property
     def tables(self) -> dict[str, torch.Tensor]:

@@ -35,7 +35,8 @@ class QuerySums:
         boxes = (_WARPS, _COLUMNS // SUM_BOX[1], *SUM_BOX)
         self._staging = pool.alloc(boxes, "float32", align=1024)
         half = self._warp // 4 * 64
-        self._query, self._column = (half, 0) if queries > 64 else (0, half)
+        self._query: Expr = half if queries > 64 else 0
+        self._column: Expr = 0 if queries > 64 else half
         self._dq = Accumulator(_COLUMNS)
 
     def share(self, packed: Buffer, stage: Expr) -> None:

@@ -64,7 +64,7 @@ class Sequences:
         self.batch, self.queries, self.heads, _ = q.shape
         _, self.keys, self.kv_heads, _ = k.shape
         offsets = T.int32() if form.ragged else self.batch + 1
-        self.cu_seqlens = table_parameter("cu_seqlens", offsets) if form.ragged else None
+        self.cu_seqlens: Any = table_parameter("cu_seqlens", offsets) if form.ragged else None
         self.key_bounds = None
         if form.keys != "dense":
             is_range = form.keys == "bounded" and not form.ragged

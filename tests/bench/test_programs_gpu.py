@@ -47,7 +47,8 @@ def test_the_sanitizer_is_clean(tool, subject):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
     # cuda-bindings asks the driver for functions that it may not have.
     sanitizer += ["--report-api-errors", "no"]
-    sanitizer += ["--kernel-name", "regex=^(gemm|counter|instants|prefill|decode|merge)_kernel"]
+    ours = "gemm|counter|instants|prefill|decode|merge|list_pages|row_terms|key_gradients"
+    sanitizer += ["--kernel-name", f"regex=^({ours}|query_gradients)_kernel"]
     done = python(
         "-m",
         "tests.support.sanitized",

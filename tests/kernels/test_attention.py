@@ -9,12 +9,14 @@ from tvm.script import tirx as T
 
 import tirx_prof as tp
 from bench.workloads.attention import Decode, Prefill
+from bench.workloads.attention_forms import Backward, Paged, Ragged
 from bench.workloads.attention_peers import exact_decode, exact_prefill
 from tests.support.forked import python_without_gpu
 from tirx_prof.cli import main
 from tirx_prof.kernels.attention import PagedCache, api, decode, prefill
 from tirx_prof.kernels.attention.decode_arguments import DecodeArguments
 from tirx_prof.kernels.operands import ARCH
+from tirx_prof.timing.check import CheckedCase, as_torch, verify
 
 
 def zeros(*shape, dtype=torch.bfloat16):
@@ -75,6 +77,8 @@ def test_without_a_gpu_the_program_dumps(tmp_path, phase):
         ("--shapes 4", "takes BATCHxLENGTH"),
         ("--shapes 1x0", "at least 1"),
         ("--heads 6 --kv-heads 4", "no multiple"),
+        ("--window 64 --mask full", "for a causal mask"),
+        ("--phase backward --head-dim 256", "up to 128"),
     ],
 )
 def test_bad_flags(capsys, flags, words):
@@ -105,8 +109,8 @@ def test_the_reference_reads_the_page_table():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (dict.fromkeys("qkv", zeros(1, 4, 2, 100)), "multiple of 8 up to 128, not 100"),
-        (dict.fromkeys("qkv", zeros(1, 4, 2, 256)), "up to 128, not 256"),
+        (dict.fromkeys("qkv", zeros(1, 4, 2, 100)), "multiple of 8 up to 256, not 100"),
+        (dict.fromkeys("qkv", zeros(1, 4, 2, 264)), "up to 256, not 264"),
         ({"q": zeros(1, 4, 3, 64)}, "3 query heads are no multiple of the 2"),
         ({"q": zeros(2, 4, 2, 64)}, r"q is \[batch"),
         ({"v": zeros(1, 5, 2, 64)}, r"q is \[batch"),
@@ -193,3 +197,19 @@ def test_a_missing_flashinfer_names_its_install_command(monkeypatch):
 
 def test_a_signature_tells_layouts_apart():
     assert cache().signature == cache().signature != cache(layout="HND").signature
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("kind", [Ragged, Paged, Backward])
+def test_a_benchmarks_case_passes_its_check(device, kind):
+    torch.manual_seed(0)
+    problem = kind(3, 150, 4, 2, 128, "bfloat16", 150, True, device=device)
+    workload = problem.workload()
+    checked = CheckedCase(workload.check, workload.input_factory()[0])
+    for call in (
+        workload.funcs["tirx"],
+        *([workload.references["cudnn"]()] if kind is Backward else []),
+    ):
+        found = as_torch(call(checked.case))
+        assert verify("", found, checked.expected, workload.check.tolerance) > 0
+    assert problem.prepare().config == problem.config

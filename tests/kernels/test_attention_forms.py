@@ -70,7 +70,7 @@ def test_a_window_skips_the_tiles_that_it_hides(device):
         assert_attends(out[0], lse[0], q[0], k[0], v[0], causal=True, window=window)
 
 
-@pytest.mark.parametrize(("dim", "options"), [(128, CAUSAL), (64, EVERYTHING)])
+@pytest.mark.parametrize(("dim", "options"), [(128, EVERYTHING), (64, CAUSAL)])
 def test_prefill_reads_pages_of_any_size(device, dim, options):
     qs, ks, vs = draw(device, [140, 0, 3, 20, 2], [333, 9, 3, 128, 0], dim, 2, 1)
     q, cu_seqlens, rows = packed(qs)

@@ -10,7 +10,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 import tirx_prof as tp
 from bench.workloads.attention_peers import exact_decode, exact_prefill, unpaged
-from tirx_prof.kernels.attention import PagedCache, api, decode, plans, prefill
+from tirx_prof.kernels.attention import PagedCache, api, decode, decode_plan, prefill
 from tirx_prof.kernels.gemm import Config, gemm
 
 pytestmark = pytest.mark.gpu
@@ -229,7 +229,7 @@ def test_a_repeated_decode_gives_the_same_bits_in_either_layout(page_size, kv_he
     decode(q, first, return_lse=True)
     for cache in (first, PagedCache(turned, *table, "HND")):
         decode(q, cache, out=torch.empty_like(q))
-    monkeypatch.delattr(plans, "plan_decode")  # so only the quick path can answer
+    monkeypatch.delattr(decode_plan, "plan_decode")  # so only the quick path can answer
     held_bytes = torch.cuda.memory_allocated()
     for cache in (first, PagedCache(turned, *table, "HND")):
         torch.testing.assert_close(decode(q, cache, return_lse=True), expected, rtol=0, atol=0)
@@ -249,7 +249,7 @@ def test_a_repeated_decode_still_checks_its_operands():
     expected = call()
     for changes, message in [
         ({"q": normal(q.numel() + 1)[1:].view_as(q)}, "q is not aligned"),
-        ({"q": normal(2, 8, 128)[..., :64]}, "q has strides"),
+        ({"q": normal(2, 8, 128)[..., ::2]}, "q has strides"),
         ({"q": q.clone().requires_grad_()}, "q needs a gradient"),
         ({"keys": shifted, "values": shifted}, "aligned to 16 bytes"),
         ({"keys": padded, "values": padded}, "aligned to 16 bytes"),

@@ -8,8 +8,10 @@ import torch
 import tirx_prof as tp
 from bench.workloads import gemm as gemm_workload
 from bench.workloads.attention import Decode, Prefill
+from bench.workloads.attention_forms import Backward, Paged, Ragged
 from tests.support import subjects
 from tirx_prof.kernels import gemm
+from tirx_prof.kernels.attention import decode
 
 
 def probes():
@@ -40,6 +42,8 @@ def products():
         gemm.Problem(
             130, 272, 400, "float8_e4m3fn", gemm.Form(bias="columns", column_scales=True)
         ): lambda c: c.tile_m == 256,
+        gemm.Problem(300, 136, 200, form=gemm.Form(groups="ragged"), groups=5): bool,
+        gemm.Problem(130, 272, 400, "float8_e4m3fn", gemm.Form(block_scales=True)): bool,
     }
     for problem, is_wanted in kinds.items():
         config = next(filter(is_wanted, gemm.candidates(problem)))
@@ -50,8 +54,12 @@ def products():
 def attention():
     for head_dim in (64, 128):
         sizes = (2, 300, 4, 2, head_dim, "bfloat16")
-        for problem in (Prefill(*sizes, 400, True), Decode(*sizes, 16)):
+        prefills = (kind(*sizes, 400, True) for kind in (Prefill, Ragged, Paged))
+        for problem in (*prefills, Decode(*sizes, 16)):
             problem.prepare().run(return_lse=True)
+        Backward(*sizes, 400, True, deterministic=head_dim == 64).prepare().run()
+        q, cache = Paged(*sizes, 3, True).make_case()
+        decode(q, cache, window=70)
 
 
 if __name__ == "__main__":
