@@ -18,7 +18,12 @@ PUBLIC: dict[str, tuple[str, ...]] = {
     "tirx_prof.tuning": (),
     "tirx_prof.kernels.gemm": (),
     "tirx_prof.kernels.attention": (),
-    "tirx_prof.kernels.attention.api": ("make_kernel", "prepare_decode", "prepare_prefill"),
+    "tirx_prof.kernels.attention.api": (
+        "make_kernel",
+        "prepare_backward",
+        "prepare_decode",
+        "prepare_prefill",
+    ),
     "tirx_prof.kernels.attention.prefill_kernel": ("Config",),
     "tirx_prof.kernels.hopper": (),
 }

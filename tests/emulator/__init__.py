@@ -1,12 +1,7 @@
 """Runs our kernels on the CPU: their real host code, and their PTX in an emulator of Hopper.
 
 A test that takes the fixture `device` runs twice, with "cpu" in the emulator and with "cuda" on a
-GPU. The emulated GPU has four SMs. It runs warps and copies in a seeded random order, and fails a
-launch for a deadlock, a bad shared address, a missing proxy fence, and shared memory that changes
-under a wgmma or a TMA store. Memory and registers hold NaN until they are written.
-
-It knows nothing of time, of ptxas or of the memory model's reorderings, does not check the bounds
-of global memory, and computes special functions exactly. So it is no substitute for a GPU.
+GPU. docs/reference/architecture.md says what it finds, and what it cannot.
 """
 
 import contextlib
