@@ -155,7 +155,7 @@ def _number(pattern: str, text: str) -> int:
 def _performance_notes(log: str, kernel: str) -> tuple[str, ...]:
     notes = []
     for note in re.findall(r"Potential Performance Loss: (.*)", log):
-        named = re.search(r" in (?:the )?function '([^']+)'", note)
+        named = re.search(r" (?:in|for) (?:the )?function '([^']+)'", note)
         if named and named[1] != kernel:
             continue
         cause = (note.replace(named[0], "") if named else note).strip(" .")

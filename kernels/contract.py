@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 from tirx_prof.codegen.artifact import call_error
 from tirx_prof.kernels import scratch
@@ -70,6 +71,8 @@ class Launcher(Generic[ResultT]):
             if not is_kept:
                 plan = self._plan_anew(key, tensors, options)
             try:
+                if tensors[-1] is not None:  # autograd may have saved it for a backward pass
+                    torch.autograd.graph.increment_version(tensors[-1])
                 return plan.launch(tensors)
             except (TypeError, ValueError, RuntimeError) as error:
                 scratch.release()
@@ -98,6 +101,8 @@ def layout(tensor: torch.Tensor) -> Hashable:
 
 def _is_safe(plan: Plan[Any], tensors: Tensors) -> bool:
     """Whether a call is free of what no key and no host code sees: gradients, and overlaps."""
+    if forward_ad._current_level >= 0:
+        return False
     for tensor in tensors[: plan.floating_inputs]:
         if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
             return False

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from tirx_prof.kernels.hopper.host import TMA_ALIGNMENT_BYTES
 from tirx_prof.support.errors import Error
@@ -56,6 +57,8 @@ def refuse_gradients(**tensors: torch.Tensor) -> None:
     for name, tensor in tensors.items():
         if tensor.requires_grad and torch.is_grad_enabled():
             raise OperandError(f"{name} needs a gradient, and there is none; use torch.no_grad()")
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise OperandError(f"{name} has a tangent, and there is no forward-mode gradient")
 
 
 def detached(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -97,7 +100,12 @@ def overlaps(one: torch.Tensor, one_bytes: int, other: torch.Tensor, other_bytes
 
 
 def require_apart(out: torch.Tensor, **inputs: torch.Tensor) -> None:
-    """Raise if the output shares memory with an input."""
+    """Raise if the output shares memory with an input, or may share it with itself."""
+    reach = 1
+    for stride, extent in sorted(zip(out.stride(), out.shape, strict=True)):
+        if extent > 1 and stride < reach and out.numel():
+            raise OperandError(f"out has strides {out.stride()}, so it overlaps itself")
+        reach += (extent - 1) * stride
     for name, tensor in inputs.items():
         if not tensor.is_meta and overlaps(tensor, span_bytes(tensor), out, span_bytes(out)):
             raise OperandError(f"out overlaps {name}")

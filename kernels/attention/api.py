@@ -55,6 +55,7 @@ def prefill(
             from `cu_seqlens[i]` to before `cu_seqlens[i + 1]`.
         cu_seqlens_k: The same for the keys, if theirs differ.
         key_range: For a padded batch: `[batch, 2]`, the start and the end of each sequence's keys.
+            `causal` aligns the last query with that end, so leave right padding inside the range.
         deterministic: Have the backward pass repeat bit for bit, for two more MMAs in five.
 
     Returns:

@@ -218,12 +218,12 @@ class _Consumer:
         with self.prof.region("start gradients"):
             if block.adds_dq:
                 block.dq.share(self.packed_ds, stage)
-            if self.of_keys:
                 with wgmma_batch():
                     self.dv.multiply_packed(self.packed_p, block.other.second, stage)
-            if block.adds_dq:
                 block.dq.multiply(block.own.first, stage)
             with wgmma_batch():
+                if self.of_keys and not block.adds_dq:  # in a batch of its own, ptxas may spill
+                    self.dv.multiply_packed(self.packed_p, block.other.second, stage)
                 self.gradient.multiply_packed(self.packed_ds, block.other.first, stage)
         if block.adds_dq:
             with self.prof.region("add dQ"):

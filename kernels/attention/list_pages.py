@@ -115,6 +115,8 @@ def _run(pages: Any, lengths: Any, indptr: Any, page_size: int, reach: int) -> T
     table = _describe(pages, lengths)
     if not (pages.numel() and lengths.numel()):
         return table[0].zero_(), table[1], table[2].zero_()
+    if pages.stride(-1) != 1:  # of a single column, which TVM would refuse
+        pages = pages.as_strided(pages.shape, (*pages.stride()[:-1], 1))
     source = (pages, lengths) if indptr is None else (pages, lengths, indptr)
     _build(indptr is None)["list_pages"](page_size, reach, *source, *table)
     return table

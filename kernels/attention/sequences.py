@@ -140,6 +140,9 @@ class Tiles:
         self.head, self._kept = order.column, list[tuple[Buffer, Span]]()
         self.own = self._span(own, self._of_keys)
         self.other = self._span(other, not self._of_keys)
+        if self._of_keys and it.causal and it.form.keys == "bounded" and not it.form.ragged:
+            blind = T.max(it.queries - self.own.length, 0)  # left padding, which may hold NaN
+            self.other = Span(self.other.batch, blind, it.queries - blind)
         self._enter()
 
     def valid(self) -> Expr:

@@ -8,9 +8,11 @@ from tvm.script import tirx as T
 from tirx_prof.codegen.arch import WARP_THREADS
 from tirx_prof.codegen.ir import Buffer, Expr, as_integer
 from tirx_prof.kernels.hopper import SharedTiles, TensorMap, when
-from tirx_prof.kernels.hopper.host import host_pointer, on_host
+from tirx_prof.kernels.hopper.host import TMA_ALIGNMENT_BYTES, on_host, require
 from tirx_prof.kernels.hopper.shared import SLAB_COLUMNS
 from tirx_prof.kernels.hopper.wgmma import WARP_ROWS, WGMMA_ROWS
+
+_FAR = 1 << 30
 
 
 class Place(NamedTuple):
@@ -40,9 +42,10 @@ class TokenMap:
     """Copies tiles of `rows` tokens of one head. Create it before `T.device_entry()`.
 
     A `clipped` map stops at the end of a sequence as it would at the end of the tensor: it loads
-    zeros beyond, so that a neighbour's NaN never meets a weight of zero. For that, the tokens have
-    two axes with one stride. One is as long as the tile, and a copy starts on it as far in as rows
-    are missing. The other moves the copy back to its place.
+    zeros beyond, so that a neighbour's NaN never meets a weight of zero. For that, a copy starts
+    as many rows before the end of a very long axis as the sequence has left. A second axis takes
+    that distance off again, modulo 2^64, and a third, in units of 16 bytes, leads to the token and
+    the head. The map's base stays inside the tensor, as TMA's loads need it to be mapped.
     """
 
     def __init__(
@@ -54,25 +57,30 @@ class TokenMap:
         box_rows: int | None = None,
     ) -> None:
         self.tensor, self.rows, self.is_clipped = tensor, rows, clipped
-        self.row_axis, box = 2 if clipped else 1, (box_rows or rows, 1, columns)
+        self.row_axis = 3 if clipped else 1
         if not clipped:
-            self.map = TensorMap(tensor, (1, *box))
+            self.map = TensorMap(tensor, (1, box_rows or rows, 1, columns))
             return
         batch, tokens, heads, dim = tensor.shape
-        outer, token, *inner = tensor.strides
-        token = T.Select(tokens == 1, 16, token)  # torch gives such an axis any stride
-        back_bytes = as_integer(token, "int64") * rows * tensor.dtype.itemsize
-        data = host_pointer(on_host(tensor.data) - back_bytes, str(tensor.dtype))
-        shape, strides = (batch, tokens + 1, rows, heads, dim), (outer, token, token, *inner)
-        self._view = T.decl_buffer(shape, tensor.dtype, data, strides, align=1)
-        self.map = TensorMap(self._view, (1, 1, *box))
+        outer, token, head = (as_integer(it, "int64") for it in tensor.strides[:3])
+        unit = T.int64(TMA_ALIGNMENT_BYTES // tensor.dtype.itemsize)
+        token = T.Select(tokens == 1, unit, token)  # torch gives such an axis any stride
+        steps = [on_host(T.truncdiv(it, unit)) for it in (token, head)]
+        self._token_step, self._head_step = (T.Cast("int32", it) for it in steps)
+        units = tokens * steps[0] + (heads - 1) * steps[1] + 1
+        require(units < 1 << 31, "an entry of the batch, or a page, spans 32 GiB or more")
+        shape = (batch, _FAR + 1, T.Cast("int32", units), _FAR, dim)
+        strides = (outer, T.int64((1 << 64) // _FAR) - token, unit, token, T.int64(1))
+        self._view = T.decl_buffer(shape, tensor.dtype, tensor.data, strides, align=1)
+        self.map = TensorMap(self._view, (1, 1, 1, box_rows or rows, columns))
 
     def at(self, place: Place, column: Expr = 0) -> tuple[Expr, ...]:
         """The coordinates of the box at a place."""
         if not self.is_clipped:
             return place.batch, place.row, place.head, column
         count = T.max(T.min(place.end - place.row, self.rows), 0)
-        return place.batch, place.row + count, self.rows - count, place.head, column
+        end = (place.row + count) * self._token_step + place.head * self._head_step
+        return place.batch, _FAR, end, _FAR - count, column
 
     def load(self, ring: Any, tiles: SharedTiles, place: Place) -> None:
         """Fill the tile of a stage that the pipeline's writer has acquired."""

@@ -15,18 +15,9 @@ def on_host(value: Expr) -> Expr:
     host code has no cast from a pointer. The host's compiler trusts a buffer's declared alignment,
     so a buffer whose address is to be checked needs `align=1`.
     """
-    return T.Bind(_through_stack(value, "int64"))
-
-
-def host_pointer(address: Expr, dtype: str) -> Expr:
-    """An int64 address as a pointer to global memory that the host computes."""
-    return T.Bind(_through_stack(address, T.handle(dtype, "global").ty))
-
-
-def _through_stack(value: Expr, result_type: object) -> Expr:
     slot = T.Bind(T.tvm_stack_alloca("tvm_ffi_any", 1))
     T.evaluate(T.tvm_struct_set(slot, 0, _ANY_VALUE, value))
-    return T.tvm_struct_get(slot, 0, _ANY_VALUE, result_type)
+    return T.Bind(T.tvm_struct_get(slot, 0, _ANY_VALUE, "int64"))
 
 
 def require(condition: Expr, message: str) -> None:

@@ -78,6 +78,7 @@ class OnlineSoftmax:
             self.maxima[row] = T.float32(NO_SCORE)
             self._sum[row] = T.float32(0)
 
+    @T.inline
     def mask(self, upper_visible: Expr, lower_visible: Expr) -> None:
         """Hide all but the first columns of the thread's upper and of its lower row."""
         keep_columns(self._scores, operator.lt, upper_visible, lower_visible, self._lane)

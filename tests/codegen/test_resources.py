@@ -4,6 +4,7 @@ import pytest
 from tvm.script import tirx as T
 
 import tirx_prof as tp
+from tirx_prof.codegen.resources import parse_ptxas_log
 
 pytestmark = pytest.mark.compiler
 
@@ -57,3 +58,13 @@ def test_spills_of_the_probes_are_not_blamed_on_the_kernel():
     assert "instrumentation makes ptxas spill" in message
     assert "kernel itself spills 0" in message
     assert "smaller tiles" not in profiled.artifact.report()
+
+
+@pytest.mark.parametrize("words", ["in function", "in the function", "for the function"])
+def test_a_note_goes_to_the_kernel_that_it_names(words):
+    log = f"Potential Performance Loss: wgmma are serialized due to registers {words} 'b'\n"
+    found = parse_ptxas_log(
+        log + "Compiling entry function 'a' Compiling entry function 'b'", "sm_90a"
+    )
+    assert not found["a"].performance_notes
+    assert found["b"].performance_notes[0].endswith("due to registers")

@@ -3,7 +3,7 @@
 // What `encode_tensor_map` writes, with the contiguous axis first.
 struct TensorMap {
   u8* base;
-  i64 strides_bytes[5];
+  u64 strides_bytes[5];
   u32 shape[5], box[5], size, swizzle_bytes;
 
   // Visits each 16 bytes of a box: their shared and global address, and how many lie inside.

@@ -153,3 +153,12 @@ def test_bad_options_are_named(options, message):
 def test_a_bad_block_table_is_named(table, lengths, message):
     with pytest.raises(tp.Error, match=message):
         BlockTableCache(normal("cpu", 3, 2, 4, 2, 64), ints(table, "cpu"), ints(lengths, "cpu"))
+
+
+def test_a_block_table_of_one_column_may_have_any_stride(device):
+    q, kv, lengths = normal(device, 2, 2, 64), normal(device, 3, 2, 16, 2, 64), ints([3, 4], device)
+    table = ints([[0, 1], [2, 2]], device).T[:, :1]
+    found, expected = (
+        decode(q, BlockTableCache(kv, it, lengths)) for it in (table, ints([[0], [1]], device))
+    )
+    assert torch.equal(found, expected)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import tirx_prof as tp
 from bench.workloads.attention_peers import exact_prefill
@@ -66,7 +67,9 @@ def test_padding_gets_zero_gradients_even_beside_very_low_scores(device):
     q, k, d_out, starts = q + 5, k - 5, torch.randn_like(q), (0, 200)
     k[1, :200] = v[1, :200] = math.nan
     key_range = ints([(it, 300) for it in starts], device)
-    dq, dk, dv = gradients(q, k, v, d_out, causal=True, key_range=key_range)
+    blind_q, blind_d_out = q.clone(), d_out.clone()
+    blind_q[1, :50] = blind_d_out[1, :50] = math.nan
+    dq, dk, dv = gradients(blind_q, k, v, blind_d_out, causal=True, key_range=key_range)
     sequences = [(q[i], k[i, it:], v[i, it:]) for i, it in enumerate(starts)]
     assert_gradients(
         [dq, (dk[0], dk[1, 200:]), (dv[0], dv[1, 200:])], sequences, d_out, causal=True
@@ -108,6 +111,18 @@ def test_what_has_no_gradient_is_named(device):
     ]:
         with pytest.raises(tp.Error, match=message):
             call()
+
+
+def test_autograd_is_never_passed_by(device):
+    q, out = normal(device, 2, 1, 4, 2, 128)
+    product = (out * torch.ones_like(q, requires_grad=True)).sum()
+    prefill(q, q, q, causal=True, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        product.backward()
+    with forward_ad.dual_level(), pytest.raises(tp.Error, match="k has a tangent"):
+        prefill(q, forward_ad.make_dual(q, q), q, causal=True, out=out)
+    with pytest.raises(tp.Error, match="overlaps itself"):
+        prefill(q, q, q, out=out.as_strided(q.shape, (8, 8, 8, 1)))
 
 
 @pytest.mark.gpu
