@@ -47,7 +47,7 @@ def test_the_gemms_roles_and_sites():
     assert found["ring.wait()"] == found["ring.acquire()"] == ("mbarrier", False)
     assert found["wgmma_wait(pending=1)"] == ("wgmma", False)
     assert found["wgmma_wait()"] == ("wgmma", True)
-    assert found["store.step()"] == ("cp.async.bulk", False)
+    assert found["acc.store.step()"] == ("cp.async.bulk", False)
     (plan,) = profiled._probed.instrumented.kernels
     assert not [
         name for name in plan.regions if "barrier" in name
