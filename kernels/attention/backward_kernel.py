@@ -273,9 +273,9 @@ class _Consumer:
             it.pin()
 
     def _store(self) -> None:
-        target = self.block.call.results[0]
+        targets = self.block.call.results
         self.gradient.apply(lambda it: it * self.scale)
-        for result, store in zip(self.results, self.stores, strict=True):
+        for result, store, target in zip(self.results, self.stores, targets, strict=True):
             store.send(result, target.at(self.tiles.own_place(self.row)), target.row_axis)
 
 

@@ -54,6 +54,7 @@ def test_ragged_gradients_keep_their_sequences_apart(device, dim, deterministic,
         it[4].fill_(math.nan)
     (q, cu_q, q_rows), (k, cu_k, k_rows) = packed(qs), packed(ks, 9)
     tables = {"cu_seqlens": cu_q, "cu_seqlens_k": cu_k, "deterministic": deterministic}
+    k = k.transpose(0, 1).contiguous().transpose(0, 1)  # so dK and dV differ in their strides
     found = gradients(q, k, packed(vs, 9)[0], packed(d_outs)[0], **tables, **options)
     sound, rows = (0, 1, 2, 3, 5, 6), (q_rows, k_rows, k_rows)
     by_sequence = [[it[own[i]] for i in sound] for it, own in zip(found, rows, strict=True)]
