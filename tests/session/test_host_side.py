@@ -186,7 +186,8 @@ def test_a_build_of_any_pipeline_gets_lines_and_probes_with_the_same_parameters(
 
 @pytest.mark.compiler
 def test_a_kernel_that_was_built_unseen_is_found_by_its_code():
-    artifact = tp.build(subjects.scale())
+    older, artifact = tp.build(subjects.scale(marked=False)), tp.build(subjects.scale())
     code = kernel_code(artifact.cubin)["scale_kernel"]
+    assert code in older.cubin  # of two such builds, the newer counts
     build = Builds().find("scale_kernel", code, "sm_90a")
     assert ("scale",) in {it.regions for it in build.origins.values()}

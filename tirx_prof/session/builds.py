@@ -166,6 +166,7 @@ def signatures_in(cuda: str) -> dict[str, str]:
 
 
 def _holder(builds: Sequence[Build], kernel: str, code: bytes) -> Build | None:
+    """The last of the builds that holds the code; builds may differ in their markers alone."""
     return next((it for it in builds[::-1] if kernel in it.signatures and code in it.image), None)
 
 
@@ -173,7 +174,7 @@ def _live_builds(arch: str, code: bytes) -> Iterator[Build]:
     """What was built before the recording began. `tp.build` has kept its IR and its flags."""
     for built in ir.live_builds():
         yield Build(built, arch, settings_for_rebuild(built.backend_config))
-    for it in (it for it in live_artifacts() if code in it.cubin):  # its IR may need parsing
+    for it in (it for it in live_artifacts()[::-1] if code in it.cubin):  # its IR may need parsing
         request = requests.get(id(it))
         lowering = ir.tirx_lowering(request.module, it.arch) if request else None
         yield Build(ir.Built(it.cuda, it.cubin, lowering), it.arch, it.settings, request)
