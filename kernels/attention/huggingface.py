@@ -1,5 +1,7 @@
 """`prefill` as an attention implementation of Hugging Face's transformers."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,13 +32,15 @@ def register_with_transformers(name: str = "tirx") -> str:
         from transformers.masking_utils import sdpa_mask
     except ImportError as error:
         raise Error(f"{error}; install it with: pip install 'transformers>=5'") from None
-    AttentionInterface.register(name, _attend)
+    read_mask = torch.compiler.disable(options_for)  # as a decorator, it would slow our import
+    AttentionInterface.register(name, functools.partial(_attend, read_mask))
     # For a name without a mask function, transformers would drop every mask.
     AttentionMaskInterface.register(name, sdpa_mask)
     return name
 
 
 def _attend(
+    read_mask: Callable[..., dict[str, Any]],
     module: torch.nn.Module,
     q: torch.Tensor,
     k: torch.Tensor,
@@ -50,9 +54,8 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     """Takes heads before tokens, and returns tokens before heads, as transformers' SDPA does."""
     used = [name for name in _REFUSED if others.get(name) is not None]
-    used += ["dropout"] * bool(dropout) + ["output_attentions"] * bool(
-        others.get("output_attentions")
-    )
+    flags = {"dropout": dropout, "output_attentions": others.get("output_attentions")}
+    used += [name for name, is_set in flags.items() if is_set]
     if used:
         raise OperandError(f'prefill cannot do {used[0]}; use attn_implementation="eager"')
     if torch.is_autocast_enabled(q.device.type):
@@ -61,7 +64,7 @@ def _attend(
     (batch, queries, _, dim), kv_heads = q.shape, k.shape[2]
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if attention_mask is not None:
-        options = options_for(attention_mask, batch, queries, k.shape[1], id(module))
+        options = read_mask(attention_mask, batch, queries, k.shape[1], id(module))
     elif others.get("cu_seq_lens_q") is not None:
         options = {"causal": causal, "window": others.get("sliding_window")}
         options |= {"cu_seqlens": others["cu_seq_lens_q"], "cu_seqlens_k": others["cu_seq_lens_k"]}
@@ -77,6 +80,5 @@ def _attend(
         q = q.view(batch, kv_heads, -1, dim).transpose(1, 2)
         out = prefill(q, k, v, scale=scaling, softcap=softcap, key_range=options.get("key_range"))
         return out.transpose(1, 2).reshape(shape), None
-    return prefill(q, k, v, scale=scaling, softcap=softcap, **options).contiguous().view(
-        shape
-    ), None
+    out = prefill(q, k, v, scale=scaling, softcap=softcap, **options)
+    return out.contiguous().view(shape), None

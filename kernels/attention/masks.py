@@ -10,7 +10,6 @@ from tirx_prof.kernels.operands import OperandError
 _known = WeakTensorKeyDictionary()  # a mask's stamp, options, and the layers that have asked
 
 
-@torch.compiler.disable
 def options_for(
     mask: torch.Tensor, batch: int, queries: int, keys: int, layer: int = 0
 ) -> dict[str, Any]:
