@@ -30,9 +30,8 @@ def main() -> int:
             batch, length = extents(shape, "--shapes", "BATCHxLENGTH")
             if min(batch, length, arguments.layers) < 1:
                 raise OperandError("the batch, the length and --layers must be at least 1")
-            models[Model(phase, batch, length, arguments.layers, DTYPE_NAMES[arguments.dtype])] = (
-                None
-            )
+            model = Model(phase, batch, length, arguments.layers, DTYPE_NAMES[arguments.dtype])
+            models[model] = None
     run = program.Program(arguments, ARCH)
     sm_count = run.gpu.sm_count if run.gpu else H100_SM_COUNT
     forward = (Problem(it.batch * it.queries, *nk, it.dtype) for it in models for nk in it.matrices)

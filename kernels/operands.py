@@ -25,6 +25,11 @@ def require_tensors(**tensors: object) -> None:
             raise OperandError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
 
 
+def name_of(dtype: torch.dtype) -> str:
+    """A torch type's name in TVM and in configs."""
+    return str(dtype).removeprefix("torch.")
+
+
 def dtype_name(**tensors: torch.Tensor) -> str:
     """The name of the tensors' common 16-bit type; raises if they have none."""
     require_tensors(**tensors)

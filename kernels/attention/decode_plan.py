@@ -1,7 +1,6 @@
 """From a decode's operands to its launch: the checks, the build and its arguments."""
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,24 +13,18 @@ from tirx_prof.kernels.attention.decode_arguments import scratch_floats
 from tirx_prof.kernels.attention.decode_kernel import Config, choose_config
 from tirx_prof.kernels.attention.paged_cache import PagedCache
 from tirx_prof.kernels.attention.plans import Call, Result, new_lse
-from tirx_prof.kernels.contract import Plan, Tensors
+from tirx_prof.kernels.contract import Tensors
 from tirx_prof.kernels.operands import OperandError
 
 
 @dataclass(frozen=True)
-class DecodePlan(Plan[Result]):
+class DecodePlan(plans.AttentionPlan):
     """A decode's build, grid and scratch. Its tensors are q, a `PagedCache`'s five, and out."""
 
     config: Config
-    with_lse: bool
-    scalars: tuple[float, ...]
     device: int
     scratch_bytes: int
-    floating_inputs = 3
-
-    @functools.cached_property
-    def _function(self) -> Callable[..., Any]:
-        return plans.build_kernel(self.config).executable["decode"]  # type: ignore[no-any-return]
+    entry = "decode"
 
     def launch(self, tensors: Tensors) -> Result:
         """Run decode and its merge."""
@@ -49,7 +42,7 @@ class DecodePlan(Plan[Result]):
         """What `launch` would do, with its results and its scratch allocated."""
         out, lse = self._output(tensors), new_lse(tensors[0])
         if self.is_empty:
-            return plans.empty_call(self.config, out, lse)
+            return self._empty_call(out, lse)
         addresses = map(HeldAddress, (lse, lse.new_empty(self.scratch_bytes // 4)))
         arguments = (*operands.detached(self._arguments(tensors, out)), *addresses, *self.scalars)
         return Call(self.config, {"decode": (0, *arguments), "merge": arguments}, out, lse, cache)

@@ -80,8 +80,9 @@ def _operators(
 
 def _differentiable(forward: Callable[..., Result]) -> Callable[..., Result]:
     def checked(_deterministic: bool, *arguments: Any) -> Result:
-        Inputs(*arguments).check()
-        backward_plan.require_gradient(Inputs(*arguments))
+        inputs = Inputs(*arguments)
+        inputs.check()
+        backward_plan.require_gradient(inputs)
         return forward(*arguments, with_lse=True)
 
     return checked

@@ -3,8 +3,9 @@
 import functools
 import math
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -13,6 +14,7 @@ from tirx_prof.kernels import operands
 from tirx_prof.kernels.attention import backward_kernel, decode_kernel, prefill_kernel
 from tirx_prof.kernels.attention.paged_cache import MOST_TOKENS, Cache
 from tirx_prof.kernels.builds import build_whole
+from tirx_prof.kernels.contract import Plan
 from tirx_prof.kernels.hopper.softmax import LOG2_E
 from tirx_prof.kernels.operands import OperandError
 
@@ -44,9 +46,22 @@ def run_launches(config: Config, launches: dict[str, tuple[Any, ...]]) -> None:
         build_kernel(config)[name](*arguments)
 
 
-def empty_call(config: Config, out: torch.Tensor, lse: torch.Tensor) -> Call:
-    """The call for queries without keys, which needs no kernel."""
-    return Call(config, {}, out.zero_(), lse.fill_(-math.inf))
+@dataclass(frozen=True)
+class AttentionPlan(Plan[Result]):
+    """What the plans of prefill and decode share. They launch the build's function `entry`."""
+
+    config: Config
+    with_lse: bool
+    scalars: tuple[float, ...]
+    entry: ClassVar[str]
+    floating_inputs = 3
+
+    @functools.cached_property
+    def _function(self) -> Callable[..., Any]:
+        return build_kernel(self.config).executable[self.entry]  # type: ignore[no-any-return]
+
+    def _empty_call(self, out: torch.Tensor, lse: torch.Tensor) -> Call:
+        return Call(self.config, {}, out.zero_(), lse.fill_(-math.inf))
 
 
 def make_kernel(config: Config) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm.script import tirx as T
 
 from tirx_prof.codegen.ir import Expr
-from tirx_prof.kernels.attention.sequences import DENSE, Form, Sequences
+from tirx_prof.kernels.attention.sequences import Form, Sequences
 from tirx_prof.kernels.attention.token_maps import PagedMap, TokenMap, match_view, result_map
 from tirx_prof.kernels.hopper.host import require
 
@@ -27,8 +27,8 @@ class PrefillTensors:
         rows: Sequence[int],
         dtype: str,
         head_dim: int,
-        form: Form = DENSE,
-        causal: bool = False,
+        form: Form,
+        causal: bool,
     ) -> None:
         names = "batch", "pages", "queries", "keys", "heads", "kv_heads", "dim"
         batch, pages, queries, keys, heads, kv_heads, dim = (T.Var(it, "int32") for it in names)

@@ -61,9 +61,14 @@ class Config:
         """The queries in a tile: 64 for each consumer."""
         return 64 * self.consumers
 
-    def launch(self, heads: int, queries: int, sm_count: int) -> tuple[int, int]:
-        """The grid's blocks, and the tiles in a unit of work. `heads` are the whole batch's."""
-        return grid_for(heads, queries, self.tile_queries, self.causal, sm_count)
+    def launch(
+        self, heads: int, queries: int, sm_count: int, sequences: int = 1
+    ) -> tuple[int, int]:
+        """The grid's blocks, and the tiles in a unit of work. `heads` are the whole batch's.
+
+        In a ragged batch, `queries` are those of all its `sequences`.
+        """
+        return grid_for(heads, queries, self.tile_queries, self.causal, sm_count, sequences)
 
 
 def choose_config(dtype: str, head_dim: int, causal: bool, form: Form = DENSE) -> Config:

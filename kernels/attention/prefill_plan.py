@@ -1,7 +1,6 @@
 """From a prefill's operands to its launch: the checks, the build and its arguments."""
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,8 +12,8 @@ from tirx_prof.kernels.attention import plans
 from tirx_prof.kernels.attention.paged_cache import require_table
 from tirx_prof.kernels.attention.plans import Call, Result, new_lse
 from tirx_prof.kernels.attention.prefill_kernel import Config, choose_config
-from tirx_prof.kernels.attention.sequences import Form, grid_for
-from tirx_prof.kernels.contract import Plan, Tensors
+from tirx_prof.kernels.attention.sequences import Form
+from tirx_prof.kernels.contract import Tensors
 from tirx_prof.kernels.operands import OperandError
 
 
@@ -42,8 +41,8 @@ class Inputs(NamedTuple):
         """The form of the kernel that takes these inputs."""
         keys: Any = "dense" if self.key_bounds is None else "bounded"
         keys = keys if self.indices is None else "paged"
-        has = (it is not None for it in (self.cu_seqlens, self.window, self.softcap))
-        return Form(next(has), keys, *has)
+        is_ragged = self.cu_seqlens is not None
+        return Form(is_ragged, keys, self.window is not None, self.softcap is not None)
 
     @property
     def sequences(self) -> int:
@@ -87,21 +86,14 @@ class Inputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PrefillPlan(Plan[Result]):
+class PrefillPlan(plans.AttentionPlan):
     """A prefill's build and grid. Its tensors are q, k, v, any tables, and out.
 
     `scalars` come before the tables among the kernel's arguments, and `last_scalars` after them.
     """
 
-    config: Config
-    with_lse: bool
-    scalars: tuple[float, ...]
     last_scalars: tuple[float, ...]
-    floating_inputs = 3
-
-    @functools.cached_property
-    def _function(self) -> Callable[..., Any]:
-        return plans.build_kernel(self.config).executable["prefill"]  # type: ignore[no-any-return]
+    entry = "prefill"
 
     def launch(self, tensors: Tensors) -> Result:
         """Run the prefill."""
@@ -123,7 +115,7 @@ class PrefillPlan(Plan[Result]):
         out = torch.empty_like(q) if out is None else out
         lse = new_lse(q) if self.with_lse else q.new_empty(1, dtype=torch.float32)
         if self.is_empty:
-            return plans.empty_call(self.config, out, lse)
+            return self._empty_call(out, lse)
         arguments = (*operands.detached((q, k, v, out)), HeldAddress(lse), lse.numel())
         rest = (*self.scalars, *tables, *self.last_scalars)
         return Call(self.config, {"prefill": arguments + rest}, out, lse)
@@ -159,7 +151,7 @@ def plan_prefill(
     is_empty = not (inputs.sequences and all(it.numel() for it in (q, k, *tables.values())))
     tensors = (q, k, v, *tables.values(), out)
     spans_bytes = tuple(0 if it is None else operands.span_bytes(it) for it in tensors)
-    work = (batch * heads, queries, config.tile_queries, config.causal, gpu.sm_count)
-    grid = () if is_empty else grid_for(*work, inputs.sequences if form.ragged else 1)
+    sequences = inputs.sequences if form.ragged else 1
+    grid = () if is_empty else config.launch(batch * heads, queries, gpu.sm_count, sequences)
     last = (window,) * form.window + (cap_factor,) * form.softcap
     return PrefillPlan(spans_bytes, is_empty, config, bool(with_lse), (log2_scale, *grid), last)

@@ -246,7 +246,7 @@ def _config_of(dtype: torch.dtype, *tiling: int) -> Config:
     if len(tiling) not in (len(TILING) - 1, len(TILING)):  # the last may be left out
         raise OperandError(f"tiling lists {', '.join(TILING)}; got {list(tiling)}")
     fields: dict[str, Any] = dict(zip(TILING, tiling, strict=False))
-    return Config(str(dtype).removeprefix("torch."), **fields)
+    return Config(operands.name_of(dtype), **fields)
 
 
 def _describe(*arguments: Any, ends: torch.Tensor | None = None) -> torch.Tensor:

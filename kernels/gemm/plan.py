@@ -15,7 +15,7 @@ from tirx_prof.kernels.gemm.inputs import Inputs
 from tirx_prof.kernels.gemm.model import choose_config
 from tirx_prof.kernels.gemm.tiled_gemm import build_kernel
 from tirx_prof.kernels.hopper.host import TMA_ALIGNMENT_BYTES
-from tirx_prof.kernels.operands import OperandError
+from tirx_prof.kernels.operands import OperandError, name_of
 
 Chooser = Callable[[Problem, int], Config]  # from a problem and the number of SMs
 _LARGEST_STRIDE = (1 << 31) - 1
@@ -77,7 +77,7 @@ def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | Chooser | None
             "out must be a multiple of 8 long where it is contiguous, as TMA stores 16 bytes at "
             f"once; got {shape}. {_ANY_SIZES}"
         )
-    dtype, out_dtype = _name(a.dtype), _name(out.dtype)
+    dtype, out_dtype = name_of(a.dtype), name_of(out.dtype)
     is_fp8, in_blocks = a.dtype == torch.float8_e4m3fn, inputs.has_block_scales
     if is_fp8 and (a_transposed or b_transposed):
         raise OperandError(
@@ -110,7 +110,7 @@ def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | Chooser | None
         column_scales=scale_b is not None and scale_b.numel() > 1 and not in_blocks,
         fast_accum=bool(inputs.fast_accum),
         block_scales=in_blocks,
-        bias_dtype=None if bias is None or bias.dtype == out.dtype else _name(bias.dtype),
+        bias_dtype=None if bias is None or bias.dtype == out.dtype else name_of(bias.dtype),
         groups=inputs.groups,
     )
     (m, k), groups = a.shape[-2:], len(b) if form.groups else 1
@@ -127,10 +127,6 @@ def make_plan(inputs: Inputs, out: torch.Tensor, config: Config | Chooser | None
     config.check()
     clusters = config.clusters(problem, gpu.sm_count)
     return GemmPlan(spans_bytes, False, config, clusters, swapped, tuple(out.shape), out.dtype)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _layout(name: str, matrix: torch.Tensor, shape: str) -> tuple[bool, int]:

@@ -11,7 +11,7 @@ from tirx_prof.kernels.gemm.config import Config, Form
 from tirx_prof.kernels.gemm.menu import menu_for
 from tirx_prof.kernels.gemm.padding import is_transposed
 from tirx_prof.kernels.gemm.tiled_gemm import build_kernel, make_kernel
-from tirx_prof.kernels.operands import DTYPES, OperandError
+from tirx_prof.kernels.operands import DTYPES, OperandError, name_of
 from tirx_prof.support.errors import CompileError
 from tirx_prof.workers.hosts import Machine
 from tirx_prof.workers.packing import pack
@@ -77,7 +77,7 @@ def configs_for(
     """All configs that `linear` can choose for the layers, each once."""
     configs: list[Config] = []
     for weight, bias in _weights(layers):
-        name = str(dtype or weight.dtype).removeprefix("torch.")
+        name = name_of(dtype or weight.dtype)
         if name not in DTYPES:
             raise OperandError(f"pass dtype=torch.bfloat16 or torch.float16; got {name}")
         flipped = is_transposed(weight)
