@@ -57,11 +57,11 @@ def hopper_of(**tensors: torch.Tensor) -> Gpu:
     return gpu
 
 
-def refuse_gradients(**tensors: torch.Tensor) -> None:
+def refuse_gradients(remedy: str = "use torch.no_grad()", /, **tensors: torch.Tensor) -> None:
     """Raise if autograd would have to record a call on these."""
     for name, tensor in tensors.items():
         if tensor.requires_grad and torch.is_grad_enabled():
-            raise OperandError(f"{name} needs a gradient, and there is none; use torch.no_grad()")
+            raise OperandError(f"{name} needs a gradient, and there is none; {remedy}")
         if forward_ad.unpack_dual(tensor).tangent is not None:
             raise OperandError(f"{name} has a tangent, and there is no forward-mode gradient")
 

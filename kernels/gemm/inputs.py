@@ -70,10 +70,8 @@ class Inputs(NamedTuple):
         if self.bias is not None:
             half = halves[0] if len(halves) == 1 else dtype
             _require_type("bias", self.bias.dtype, half, torch.float32)
-        try:
-            operands.refuse_gradients(**tensors)
-        except OperandError as error:
-            raise OperandError(f"{error}{'' if self.groups else ', or linear'}") from None
+        remedy = "use torch.no_grad()" + ("" if self.groups else ", or linear")
+        operands.refuse_gradients(remedy, **tensors)
         return dtype
 
     def _check_shapes(self, out: torch.Tensor | None) -> None:
