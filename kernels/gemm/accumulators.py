@@ -11,7 +11,6 @@ from tirx_prof.kernels.gemm.params import Block, Tile
 from tirx_prof.kernels.hopper import (
     Accumulator,
     TileOrder,
-    TileStore,
     held,
     wgmma_batch,
     wgmma_wait,
@@ -36,7 +35,7 @@ class TileAccumulators:
         if config.form.block_scales:
             self.scales = BlockScales(block, list(map(self._warp_row, range(count))), self._lane)
         if config.out_dtype != "float32":
-            self.store = TileStore(block.params.c, block.c, warp, self._lane, config.tile_n)
+            self.store = block.params.store(block.params.c, block.c, warp, self._lane, config.tile_n)
 
     def anchor(self) -> None:
         """Compute the operands' base descriptors; call it before the first MMA."""
@@ -114,26 +113,26 @@ class TileAccumulators:
         row = tile.row + (self._warp_row(index) if is_wide else self._rows[index])
         at = (tile.group, row, tile.column)[-target.rank :]
         end_row = tile.end_row if self._params.is_ragged else None
+        at, row_axis = (at[::-1], -1) if self.config.swap else (at, -2)
         if is_wide:
             store_float32(accumulator, target, at, tile.end_row, self._lane)
         elif self.config.defers_stores:
             with T.If(has_next):
                 with T.Then():
-                    self.store.take(accumulator, at, end_row=end_row)
+                    self.store.take(accumulator, at, row_axis, end_row)
                 with T.Else():
-                    self.store.send(accumulator, at, end_row=end_row)
+                    self.store.send(accumulator, at, row_axis, end_row)
         else:
-            self.store.send(accumulator, at, end_row=end_row)
+            self.store.send(accumulator, at, row_axis, end_row)
 
     def _start(self, into: Accumulator, index: int, stage: Expr, accumulate: Expr) -> None:
         # Under a tile of fewer than 64 rows, wgmma reads what follows it, into unused rows.
-        form = self.config.form
         into.multiply(
             *(self._a, stage, self._b, stage),
             a_row=index * WGMMA_ROWS,
             accumulate=accumulate,
-            a_transposed=form.a_transposed,
-            b_transposed=form.b_transposed,
+            a_transposed=self._params.a.transposed,
+            b_transposed=self._params.b.transposed,
         )
 
     def _warp_row(self, index: int) -> Expr:

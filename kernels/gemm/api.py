@@ -180,7 +180,7 @@ def _require_config(config: object) -> None:
 
 def _traced_options(out: Any, out_dtype: Any, fast_accum: bool, config: Any) -> tuple[Any, ...]:
     """The last three arguments of the operators."""
-    tiling = None if config is None else [getattr(config, name) for name in TILING]
+    tiling = None if config is None else [int(getattr(config, name)) for name in TILING]
     return (
         out_dtype if out is None or out_dtype is not None else out.dtype,
         bool(fast_accum),
@@ -243,7 +243,7 @@ class _EmptyPlan(Plan[torch.Tensor]):
 
 @functools.lru_cache(maxsize=256)
 def _config_of(dtype: torch.dtype, *tiling: int) -> Config:
-    if len(tiling) not in (len(TILING) - 1, len(TILING)):  # the last may be left out
+    if not 0 <= len(TILING) - len(tiling) <= 2:  # the last two may be left out
         raise OperandError(f"tiling lists {', '.join(TILING)}; got {list(tiling)}")
     fields: dict[str, Any] = dict(zip(TILING, tiling, strict=False))
     return Config(operands.name_of(dtype), **fields)

@@ -132,6 +132,13 @@ class Config:
     split: int = 1  # split-K within a cluster: the blocks that share one tile
     form: Form = _PLAIN
     passes: int = 1  # 2 is split-K through a workspace, which a second kernel reduces
+    swap: bool = False  # compute the transpose, B @ A.T, so that tile_m spans N and tile_n spans M
+
+    @property
+    def transposed(self) -> tuple[bool, bool]:
+        """Whether the operand of a tile's rows is transposed, and that of its columns."""
+        a, b = self.form.a_transposed, self.form.b_transposed
+        return (b, a) if self.swap else (a, b)
 
     @property
     def is_persistent(self) -> bool:
@@ -207,7 +214,7 @@ class Config:
     def stage_bytes(self) -> int:
         """The shared memory of one pipeline stage: a k-tile of A and one of B."""
         whole_slabs = round_up(self.tile_n, SLAB_COLUMNS)
-        columns = whole_slabs if self.form.b_transposed else self.tile_n
+        columns = whole_slabs if self.transposed[1] else self.tile_n
         return (self.tile_m + columns) * self.slabs * SLAB_BYTES
 
     @property
@@ -223,12 +230,13 @@ class Config:
 
     def tiles(self, problem: Problem) -> int:
         """The number of output tiles, counting a cluster's as one. If ragged, it is a bound."""
-        rows = ceil_div(problem.m, self.tile_m * self.cluster)
+        m, n = (problem.n, problem.m) if self.swap else (problem.m, problem.n)
+        rows = ceil_div(m, self.tile_m * self.cluster)
         if self.form.groups == "ragged":
             rows += min(problem.groups, problem.m) - 1
         else:
             rows *= problem.groups
-        return rows * ceil_div(problem.n, self.tile_n * self.cluster_n)
+        return rows * ceil_div(n, self.tile_n * self.cluster_n)
 
     def parts(self, problem: Problem, sm_count: int = H100_SM_COUNT) -> int:
         """The K slices of split-K through a workspace: as many as fill the GPU; else 1."""
@@ -264,11 +272,11 @@ class Config:
     def flaw(self) -> str | None:
         """Why no kernel can be built from this config, or None."""
         form = self.form
-        counts = [getattr(self, name) for name in TILING]
+        counts = [getattr(self, name) for name in TILING if name != "swap"]
         if not all(isinstance(n, int) and n > 0 for n in counts) or self.stages < 2:
             return "there are at least 2 stages, and the other counts are positive integers"
-        a_rows = self.tile_k if form.a_transposed else self.tile_m
-        b_rows = self.tile_k if form.b_transposed else self.tile_n
+        a_rows = self.tile_k if self.transposed[0] else self.tile_m
+        b_rows = self.tile_k if self.transposed[1] else self.tile_n
         rules = {
             f"dtype is bfloat16, float16 or {FP8}": self.dtype in (*operands.DTYPES, FP8),
             f"tile_m is one of {TILE_HEIGHTS}": self.tile_m in TILE_HEIGHTS,
@@ -278,7 +286,9 @@ class Config:
             "FP8 operands are contiguous along K": self.dtype != FP8
             or not (form.a_transposed or form.b_transposed),
             "a transposed A needs a tile_m of 64 or more": self.tile_m >= 64
-            or not form.a_transposed,
+            or not self.transposed[0],
+            "swap needs 16-bit operands and results, one pass, and no groups": not self.swap
+            or (self.out_dtype == self.dtype and self.passes == 1 and not form.groups),
             f"a cluster has at most {_LARGEST_CLUSTER} blocks, and shares loads or splits K": (
                 self.blocks_per_cluster <= _LARGEST_CLUSTER
                 and self.split in (1, self.blocks_per_cluster)

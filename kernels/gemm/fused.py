@@ -67,7 +67,7 @@ class FusedEpilogue:
             of_b = of_columns if form.column_scales else of_rows
             self._steps.append((of_b(vectors.scale_b), operator.mul))
         if form.bias:
-            of_bias = of_columns if form.bias == "columns" else of_rows
+            of_bias = of_columns if (form.bias == "columns") != config.swap else of_rows
             self._steps.append((of_bias(vectors.bias), operator.add))
 
     def apply(self, index: int, accumulator: Accumulator) -> None:

@@ -82,6 +82,9 @@ def estimate_us(
     config: Config, problem: Problem, sm_count: int = H100_SM_COUNT, fit: Constants = FITTED
 ) -> float:
     """The modelled microseconds of one call, under burst load and with a cold L2."""
+    if config.swap:
+        pitches = problem.alignments_bytes[::-1]
+        problem = Problem(problem.n, problem.m, problem.k, problem.dtype, pitches_bytes=pitches)
     if not problem.form.groups:
         return _Call(config, problem, sm_count, fit).time_us()
     # Groups of one size have the tiles of one dense GEMM whose B holds all of theirs.
@@ -100,7 +103,9 @@ class _Call:
     def __init__(self, config: Config, problem: Problem, sm_count: int, fit: Constants) -> None:
         self.config, self.problem, self.sm_count, self.fit = config, problem, sm_count, fit
         self.parts, self.steps = config.parts(problem, sm_count), config.steps(problem, sm_count)
-        self.tiles = config.tiles(problem) * self.parts
+        self.down, self.across = ceil_div(problem.m, config.tile_m), ceil_div(problem.n, config.tile_n)
+        self.tiles = ceil_div(self.down, config.cluster) * ceil_div(self.across, config.cluster_n)
+        self.tiles *= self.parts
         self.rounds = ceil_div(self.tiles, config.resident_clusters(sm_count))
         self.rows, self.columns = min(config.tile_m, problem.m), min(config.tile_n, problem.n)
         self.loaded = self.unaligned = self.straddling = 0.0
@@ -205,13 +210,12 @@ class _Call:
     def _step_energy(self) -> float:
         """The energy of one k-tile on every tile, in cycles of a tensor core."""
         config, fit, m = self.config, self.fit, self.problem.m
-        down, across = ceil_div(m, config.tile_m), ceil_div(self.problem.n, config.tile_n)
-        padded = max(self._padded(m), down * WGMMA_ROWS)
+        padded = max(self._padded(m), self.down * WGMMA_ROWS)
         mma = self._mma_cycles(m + fit.power_of_padding * (padded - m))
         mma *= 1 + fit.power_of_operands * WGMMA_ROWS / config.tile_n
         loads = fit.power_of_row * (self.rows + self.columns)
         loads += fit.power_of_unaligned_row * self.unaligned
-        return across * (mma + down * loads * config.slabs)
+        return self.across * (mma + self.down * loads * config.slabs)
 
 
 def _smooth_max(sharpness: float, *limits: float) -> float:

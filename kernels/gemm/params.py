@@ -19,16 +19,21 @@ from tirx_prof.kernels.hopper import (
     TileOrder,
     TileStore,
 )
+from tirx_prof.kernels.hopper.epilogue import TransposedStore
 
 
 @T.meta_class
 class Params:
-    """A launch's tensor maps, tile grid and loop bounds. Create it before `T.device_entry()`."""
+    """A launch's tensor maps, tile grid and loop bounds. Create it before `T.device_entry()`.
+
+    `a` and `m` are those of a tile's rows, and `b` and `n` those of its columns, also with `swap`.
+    """
 
     def __init__(
         self, config: Config, matrices: Sequence[Buffer], vectors: EpilogueVectors, clusters: Expr
     ) -> None:
         A, B, C = matrices
+        A, B = (B, A) if config.swap else (A, B)
         form, m, n, k = config.form, A.shape[-2], B.shape[-2], A.shape[-1]
         self.config, self.vectors, self.m, self.n = config, vectors, m, n
         self.is_ragged = form.groups == "ragged"
@@ -37,14 +42,15 @@ class Params:
             self.groups = {"ends": T.arg("ends", T.Buffer((B.shape[0],), "int32", align=4))}
         self.a = TileLoader(
             *(A, config.tile_m, config.tile_k),
-            transposed=form.a_transposed,
+            transposed=config.transposed[0],
             sharers=config.cluster_n,
             ragged=self.is_ragged,
         )
         self.b = TileLoader(
-            B, config.tile_n, config.tile_k, transposed=form.b_transposed, sharers=config.cluster
+            B, config.tile_n, config.tile_k, transposed=config.transposed[1], sharers=config.cluster
         )
-        self.c = TensorMap(C, (1, *TileStore.box(config.tile_n))[-len(C.shape) :])
+        self.store = TransposedStore if config.swap else TileStore
+        self.c = TensorMap(C, (1, *self.store.box(config.tile_n))[-len(C.shape) :])
         rows = T.ceildiv(m, config.tile_m * config.cluster)
         columns = T.ceildiv(n, config.tile_n * config.cluster_n)
         self.grid = TileGrid(rows, columns, config.band)

@@ -38,6 +38,7 @@ class TileStore:
     """
 
     BOX = (WARP_ROWS, SLAB_COLUMNS)
+    _column_axis = -1
 
     @staticmethod
     def box(columns: int) -> tuple[int, int]:
@@ -59,7 +60,7 @@ class TileStore:
                 f"a stored tile has a multiple of 8 columns, or of 16 under 64; not {columns}"
             )
         self._target, self._staging, self._warp, self._lane = target, staging, warp, lane
-        self._columns, self._width = columns, self.box(columns)[1]
+        self._columns, self._width = columns, min(columns, SLAB_COLUMNS)
         self._slabs = ceil_div(columns, self._width)
         self._packed = T.alloc_local((columns // 4,), "uint32")
         self._at = T.alloc_local((target.rank,), "int32")
@@ -157,10 +158,11 @@ class TileStore:
                 f"the accumulator has {accumulator.columns} columns, but the store was made for "
                 f"{self._columns}; give both one width"
             )
-        box = [WARP_ROWS if axis == row_axis else 1 for axis in range(self._target.rank - 1)]
-        if [constant(it) for it in self._target.box] != [*box, self._width]:
+        box = [WARP_ROWS if axis == row_axis else 1 for axis in range(self._target.rank)]
+        box[self._column_axis] = self._width
+        if [constant(it) for it in self._target.box] != box:
             raise refusal(
-                f"the store needs a tensor map whose box is {(*box, self._width)}, not "
+                f"the store needs a tensor map whose box is {tuple(box)}, not "
                 f"{self._target.box}; TileStore.box(columns) gives its rows and columns"
             )
 
@@ -193,9 +195,10 @@ class TileStore:
                     self._stage(index, buffer)
         T.evaluate(T.ptx.fence.proxy.async_.shared__cta())
         T.evaluate(T.cuda.warp_sync())
-        *outer, column = (self._at[axis] for axis in range(self._target.rank))
+        at = [self._at[axis] for axis in range(self._target.rank)]
+        at[self._column_axis] += self._start(slab)
         with when(self._lane == 0):
-            self._target.store(self._staging.pointer(buffer), [*outer, column + self._start(slab)])
+            self._target.store(self._staging.pointer(buffer), at)
 
     def _start(self, slab: Expr) -> Expr:
         """A slab's first column. One that would reach past the tile overlaps the one before."""
@@ -215,6 +218,27 @@ class TileStore:
             first = (self._start(slab) + column) // 4
             values = (self._packed[first + index] for index in range(4))
             T.evaluate(T.ptx["stmatrix.sync.aligned.m8n8.x4.shared.b16"](place, *values))
+
+
+@T.meta_class
+class TransposedStore(TileStore):
+    """A `TileStore` whose accumulator's rows are the target's columns; pass `row_axis=-1`."""
+
+    _column_axis = -2
+
+    @staticmethod
+    def box(columns: int) -> tuple[int, int]:
+        """The box for the target's tensor map."""
+        return min(columns, SLAB_COLUMNS), WARP_ROWS
+
+    def _stage(self, slab: int, buffer: Expr) -> None:
+        own, half = self._lane // 16 * 8 + self._lane % 8, self._lane // 8 % 2
+        for column in range(0, self._width, 16):
+            within = (buffer * SLAB_COLUMNS + column + own) * WARP_ROWS + 8 * half
+            first = (self._start(slab) + column) // 4
+            values = (self._packed[first + index] for index in range(4))
+            store = T.ptx["stmatrix.sync.aligned.m8n8.x4.trans.shared.b16"]
+            T.evaluate(store(self._staging.buffer.ptr_to([within]), *values))
 
 
 def store_float32(
