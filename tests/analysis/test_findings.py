@@ -58,8 +58,8 @@ def k_tiles(count):
 def test_a_recorded_gemm_waits_for_its_first_tiles():
     (finding,) = (it for it in load_fault("133-tiles").diagnose() if it.kind == "prologue")
     assert finding.frames[-1].text == "ring.wait()"
-    assert "sets up for 816 ns, and then waits 1.46 us" in finding.evidence[0]
-    assert finding.gain_ns == pytest.approx(816 + 1460, rel=0.1)
+    assert "sets up for 830 ns, and then waits 1.39 us" in finding.evidence[0]
+    assert finding.gain_ns == pytest.approx(830 + 1390, rel=0.1)
 
 
 def test_the_prologue_is_the_set_up_and_the_first_wait_of_the_later_lane():

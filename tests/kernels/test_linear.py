@@ -122,7 +122,7 @@ def assert_as_float64(layer, device, sizes, dtype=torch.bfloat16, activation="ge
     *leading, k, n = sizes
     torch.manual_seed(0)
     shapes = (*leading, k), (n, k), (n,), (*leading, n), (*leading, n)
-    x, weight, bias, residual, gradient = (torch.randn(s, device=device).to(dtype) for s in shapes)
+    x, weight, bias, residual, gradient = (torch.randn(s).to(device, dtype) for s in shapes)
     inputs = [it.requires_grad_() for it in (x, weight / k**0.5, bias.float(), residual)]
     wide = [it.detach().double().requires_grad_() for it in inputs]
     exact = ACTIVATIONS[activation](wide[0] @ wide[1].T + wide[2]) + wide[3]

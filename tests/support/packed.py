@@ -37,7 +37,7 @@ _STEADY_CYCLES = 1500  # a correction after fewer cycles changes the clock's rat
 def fault_file(name):
     """A capture of one of `faults.SLOW`. Those that the docs use are not packed.
 
-    "slow-block" has the times of all its lanes, but the records of only its first 12 blocks.
+    "slow-block" and "133-tiles" have the times of all lanes, but the records of only 12 blocks.
     """
     file = DATA / "faults" / f"{name}.tirxprof"
     return file if file.exists() else unpacked("faults/others.tar.xz") / file.name
