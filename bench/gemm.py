@@ -48,7 +48,7 @@ def tuning_space(problem: gemm.Problem, sm_count: int) -> list[gemm.Config]:
     first = ranked[0]
     if gemm.estimate_us(first, problem, sm_count) < _SHORT_US:
         ranked = [config for config in ranked if config.passes <= first.passes]
-    rows = ceil_div(problem.m, first.tile_m * first.cluster)
+    rows = ceil_div(first.extents(problem)[0], first.tile_m * first.cluster)
     bands = {min(band, rows): band for band in (*_BANDS, first.band)}  # higher ones are all alike
     others = [dataclasses.replace(first, band=b) for b in bands.values() if b != first.band]
     return ranked[:_CONFIGS_TUNED] + others

@@ -99,8 +99,8 @@ def workload(
 def counted_steps(config: gemm.Config, problem: gemm.Problem, sm_count: int) -> tuple[int, int]:
     """The k-tiles of all producers, and of all consumers whose rows lie within C."""
     each = config.split * config.parts(problem, sm_count) * config.steps(problem, sm_count)
-    down = ceil_div(problem.m, config.tile_m // config.consumers)
-    across = ceil_div(problem.n, config.tile_n)
+    m, n = config.extents(problem)
+    down, across = ceil_div(m, config.tile_m // config.consumers), ceil_div(n, config.tile_n)
     blocks = config.tiles(problem) * config.cluster * config.cluster_n
     return each * blocks, each * (down * across if config.consumers > 1 else blocks)
 

@@ -228,9 +228,13 @@ class Config:
         used = self.stages * self.stage_bytes + 2 * self.consumers * _STAGING_BYTES
         return 2 if used <= _SHARED_BYTES - _SPARE_BYTES else 1
 
+    def extents(self, problem: Problem) -> tuple[int, int]:
+        """The lengths that `tile_m` and `tile_n` divide."""
+        return (problem.n, problem.m) if self.swap else (problem.m, problem.n)
+
     def tiles(self, problem: Problem) -> int:
         """The number of output tiles, counting a cluster's as one. If ragged, it is a bound."""
-        m, n = (problem.n, problem.m) if self.swap else (problem.m, problem.n)
+        m, n = self.extents(problem)
         rows = ceil_div(m, self.tile_m * self.cluster)
         if self.form.groups == "ragged":
             rows += min(problem.groups, problem.m) - 1

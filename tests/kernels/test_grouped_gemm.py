@@ -97,6 +97,12 @@ def test_experts_with_row_scales_and_a_float32_result(device):
     assert_right(a, b, RAGGED, FP32, scale_a=scale_a, scale_b=scale_b)
 
 
+@pytest.mark.parametrize("tiling", [{"tile_n": 80}, {"tile_n": 48, "tile_m": 64, "split": 2}])
+def test_swapped_operands(device, tiling):
+    a, b = normal(device, 90, 136), normal(device, 264, 136, flipped="split" in tiling)
+    assert_right(a, b, config=Config(swap=True, **tiling), bias=normal(device, 264))
+
+
 @pytest.mark.parametrize("tiling", [{"cluster": 2}, {"split": 2}, {"passes": 2}], ids=str)
 def test_dense_block_scales_with_a_float32_result_and_bias(device, tiling):
     config = Config("float8_e4m3fn", 64, **tiling)
