@@ -10,7 +10,7 @@ import tirx_prof as tp
 from tests.kernels import subjects
 from tests.kernels.subjects import grouped_gemm
 from tirx_prof.kernels import hopper
-from tirx_prof.kernels.attention import prefill_kernel
+from tirx_prof.kernels.attention import backward_kernel, prefill_kernel
 
 # A quirk or some options, the comment that ends the guilty line, and what the message says.
 ERRORS = [
@@ -99,6 +99,7 @@ def test_a_narrow_accumulator_is_warned_of_and_cannot_be_stored():
         lambda: grouped_gemm("defers", "fill", "doubt", "opaque writer", b_type="uint16"),
         lambda: grouped_gemm("own sync", "own batch", "own release", "positions"),
         subjects.ping_pong,
+        lambda: backward_kernel.make_kernel(backward_kernel.Config()),  # dS outlives its stage
     ],
 )
 def test_other_right_ways_to_write_a_kernel_pass_in_silence(make):

@@ -93,6 +93,8 @@ class _Follower:
         self._verdicts: dict[Step, set[str | None]] = {}
         self._jumped: set[_State] = set()
         self._is_lost = False
+        loads = (s for it in kernel.of_kind(Kind.LOAD) for s in it.statements)
+        self._loaded = {name for s in loads for it in ir.walk(s) for name in kernel.mentions(it)}
 
     def verdicts(self, course: Course) -> dict[Event, str | None]:
         """The mistake at each event that can be one; None where there is none."""
@@ -174,7 +176,10 @@ class _Follower:
     def _issue(self, step: Step, state: _State) -> tuple[str | None, _State]:
         event = step.event
         own, adds = self._numbered({event.subject}), _decided(event.amount, step.facts)
-        indices = (self._kernel.resolved(it) for it in event.tiles)
+        # A stage may also number tiles that the consumers write, which its release does not free.
+        tiles = zip(reversed(event.tiles), reversed(event.operands), strict=False)
+        staged = (it for it, (buffer, _) in tiles if buffer in self._loaded or not self._loaded)
+        indices = map(self._kernel.resolved, staged)
         readers = {it.source for it in indices if isinstance(it, ir.TensorLoad)}
         verdict = None
         if not state.is_fenced:
