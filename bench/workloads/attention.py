@@ -63,7 +63,8 @@ class Prefill(_Problem):
     @property
     def config(self) -> prefill_kernel.Config:
         """The config that `prefill` builds for this problem."""
-        return prefill_kernel.choose_config(self.dtype, self.head_dim, self.causal, self.form)
+        kind = self.dtype, self.head_dim, self.causal, self.form
+        return prefill_kernel.choose_config(*kind, self.queries)
 
     @property
     def form(self) -> Form:

@@ -152,7 +152,7 @@ class _Consumer:
         self.row, self.lane = warp // 4 * 64, block.thread % 32
         self.thread_row = warp * 16 + self.lane // 4
         self.own, self.ring = block.own_pipeline.reader(), block.pipeline.reader()
-        self.tiles = block.tiles()
+        self.tiles, self.is_narrow = block.tiles(), block.adds_dq and config.head_dim == 64
         self.p, self.ds = (Accumulator(config.step_rows) for _ in range(2))
         self.packed_p, self.packed_ds = (
             T.alloc_local((config.step_rows // 4,), "uint32") for _ in range(2)
@@ -175,7 +175,11 @@ class _Consumer:
             for member in T.serial(self.block.heads, unroll=False):
                 for step in T.serial(tiles.steps, unroll=False):
                     self._score_gradients((tiles.first_step + step) * tiles.step_rows)
-                    self._accumulate(self.block.other_place(tiles, member, step))
+                    place = T.meta_var(self.block.other_place(tiles, member, step))
+                    if self.is_narrow:
+                        self._accumulate_narrow(place)
+                    else:
+                        self._accumulate(place)
             self.own.release()
             self.own.advance()
             with self.prof.region("epilogue"):
@@ -214,21 +218,42 @@ class _Consumer:
 
     @T.inline
     def _accumulate(self, place: Place) -> None:
+        """dQ comes last, so that the other consumer has long shared its half of dS."""
         block, stage = T.meta_var((self.block, self.ring.stage))
         with self.prof.region("start gradients"):
-            if block.adds_dq:
-                block.dq.share(self.packed_ds, stage)
-                with wgmma_batch():
-                    self.dv.multiply_packed(self.packed_p, block.other.second, stage)
-                block.dq.multiply(block.own.first, stage)
             with wgmma_batch():
-                if self.of_keys and not block.adds_dq:  # in a batch of its own, ptxas may spill
+                if self.of_keys:
                     self.dv.multiply_packed(self.packed_p, block.other.second, stage)
                 self.gradient.multiply_packed(self.packed_ds, block.other.first, stage)
+            if block.adds_dq:
+                block.dq.share(self.packed_ds, stage)
+        with self.prof.region("wait gradients"):
+            wgmma_wait()
+            self._pin()
+        if block.adds_dq:
+            with self.prof.region("start dQ"):
+                block.dq.multiply(block.own.first, stage)
+        self.ring.release()
+        self.ring.advance()
         if block.adds_dq:
             with self.prof.region("add dQ"):
-                wgmma_wait(1)
+                wgmma_wait()
                 block.dq.add(place, self.scale)
+
+    @T.inline
+    def _accumulate_narrow(self, place: Place) -> None:
+        """The faster order for a head dimension of 64: dQ is added while dK's MMAs run."""
+        block, stage = T.meta_var((self.block, self.ring.stage))
+        with self.prof.region("start gradients"):
+            block.dq.share(self.packed_ds, stage)
+            with wgmma_batch():
+                self.dv.multiply_packed(self.packed_p, block.other.second, stage)
+            block.dq.multiply(block.own.first, stage)
+            with wgmma_batch():
+                self.gradient.multiply_packed(self.packed_ds, block.other.first, stage)
+        with self.prof.region("add dQ"):
+            wgmma_wait(1)
+            block.dq.add(place, self.scale)
         with self.prof.region("wait gradients"):
             wgmma_wait()
             self._pin()

@@ -61,6 +61,11 @@ class Config:
         """The queries in a tile: 64 for each consumer."""
         return 64 * self.consumers
 
+    @property
+    def from_end(self) -> bool:
+        """Whether a sequence's partial tile is its first, which has the fewest keys to visit."""
+        return self.causal and self.consumers == 3 and not self.form.ragged
+
     def launch(
         self, heads: int, queries: int, sm_count: int, sequences: int = 1
     ) -> tuple[int, int]:
@@ -71,12 +76,15 @@ class Config:
         return grid_for(heads, queries, self.tile_queries, self.causal, sm_count, sequences)
 
 
-def choose_config(dtype: str, head_dim: int, causal: bool, form: Form = DENSE) -> Config:
-    """The prefill config for a type, a head dimension, a mask and a form."""
-    # Here softmax takes longer than the MMAs, so a third consumer fills the gap. With a soft cap,
-    # three would spill.
+def choose_config(
+    dtype: str, head_dim: int, causal: bool, form: Form = DENSE, queries: int | None = None
+) -> Config:
+    """The prefill config for a type, a head dimension, a mask, a form and a sequence's queries."""
+    # Here softmax takes longer than the MMAs, so a third consumer fills the gap, unless a short
+    # sequence would leave it idle. With a soft cap, three would spill.
     if head_dim <= 64 and not form.softcap:
-        return Config(dtype, 64, causal, consumers=3, stages=3, defer=False, form=form)
+        is_short = queries and not form.ragged and (queries <= 128 or 192 < queries <= 256)
+        return Config(dtype, 64, causal, 2 if is_short else 3, stages=3, defer=False, form=form)
     if head_dim <= 128:
         return Config(dtype, round_up(head_dim, 64), causal, form=form)
     return Config(dtype, round_up(head_dim, 64), causal, tile_keys=64, defer=False, form=form)
@@ -136,7 +144,8 @@ class _Block:
 
     def tiles(self) -> Tiles:
         config = self.config
-        return Tiles(self.call.sequences, self._grid, config.tile_queries, config.tile_keys)
+        sizes = config.tile_queries, config.tile_keys
+        return Tiles(self.call.sequences, self._grid, *sizes, from_end=config.from_end)
 
 
 @T.inline
@@ -232,6 +241,9 @@ class _Consumer:
             place = T.meta_var(tiles.own_place())
             self.done[0] = place.batch
             self.done[1] = place.row
+            if self.config.from_end:  # noqa: SIM102
+                if place.row + self.row < 0:  # these rows do not exist, so store them past the end
+                    self.done[1] = place.end
             self.done[2] = place.head
             self.done[3] = place.end
             tiles.advance()

@@ -1,6 +1,7 @@
 """From a prefill's operands to its launch: the checks, the build and its arguments."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -90,10 +91,18 @@ class PrefillPlan(plans.AttentionPlan):
     """A prefill's build and grid. Its tensors are q, k, v, any tables, and out.
 
     `scalars` come before the tables among the kernel's arguments, and `last_scalars` after them.
+    `for_other_lengths` are built at the first launch too, so that no later length waits for one.
     """
 
     last_scalars: tuple[float, ...]
+    for_other_lengths: frozenset[Config]
     entry = "prefill"
+
+    @functools.cached_property
+    def _function(self) -> Callable[..., Any]:
+        for config in self.for_other_lengths:
+            plans.build_kernel(config)
+        return super()._function
 
     def launch(self, tensors: Tensors) -> Result:
         """Run the prefill."""
@@ -143,7 +152,9 @@ def plan_prefill(
             f"q and k have at most {plans.MOST_ELEMENTS} elements each; split the batch"
         )
     gpu = operands.hopper_of(q=q, k=k, v=v, **tables, **written)
-    config = config or choose_config(dtype, head_dim, bool(inputs.causal), form)
+    choose = functools.partial(choose_config, dtype, head_dim, bool(inputs.causal), form)
+    others = frozenset(() if config else (choose(), choose(queries=1)))
+    config = config or choose(queries)
     if config.head_dim < head_dim:
         raise OperandError(f"the config is for a head dimension up to {config.head_dim}")
     if config.form != form:
@@ -154,4 +165,5 @@ def plan_prefill(
     sequences = inputs.sequences if form.ragged else 1
     grid = () if is_empty else config.launch(batch * heads, queries, gpu.sm_count, sequences)
     last = (window,) * form.window + (cap_factor,) * form.softcap
-    return PrefillPlan(spans_bytes, is_empty, config, bool(with_lse), (log2_scale, *grid), last)
+    scalars = (log2_scale, *grid)
+    return PrefillPlan(spans_bytes, is_empty, config, bool(with_lse), scalars, last, others)

@@ -16,8 +16,9 @@ _KEYS, _WARPS, _COLUMNS = 128, 8, 64
 class QuerySums:
     """Two consumers `share` their halves of dS, and each then computes and adds 64 x 64 of dQ.
 
-    A tile of dS is written again two steps later. The barrier of the step between shows that both
-    consumers are done with it.
+    Each consumer has a named barrier for each stage, at which the other one only arrives, so they
+    need not keep in step. A tile of dS is written again two steps later. The barrier of the step
+    between shows that the other consumer is done with it.
     """
 
     def __init__(
@@ -47,10 +48,11 @@ class QuerySums:
             values = (packed[column // 4 + index] for index in range(4))
             T.evaluate(T.ptx["stmatrix.sync.aligned.m8n8.x4.shared.b16"](place, *values))
         T.evaluate(T.ptx.fence.proxy.async_.shared__cta())
+        named_barrier("arrive", 2 + 2 * stage - self._warp // 4)
 
     def multiply(self, keys: SharedTiles, stage: Expr) -> None:
         """Wait for the other consumer's half of dS, and start the product as one wgmma batch."""
-        named_barrier("sync", 1)
+        named_barrier("sync", 1 + 2 * stage + self._warp // 4)
         with wgmma_batch():
             self._dq.multiply(
                 *(self._ds, stage, keys, 0),

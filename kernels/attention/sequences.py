@@ -10,6 +10,7 @@ from tirx_prof.codegen.ir import Buffer, Expr
 from tirx_prof.kernels.attention.token_maps import Place
 from tirx_prof.kernels.hopper import TileOrder, persistent_blocks
 from tirx_prof.kernels.hopper.host import require
+from tirx_prof.kernels.hopper.wgmma import WGMMA_ROWS
 from tirx_prof.support.integers import ceil_div
 
 
@@ -104,7 +105,9 @@ class Tiles:
     in length, so they come in units of two: a long one of one head, and a short one of the next.
 
     Rows count from the start of the sequence. The tile begins at `first_row` of the span `own`, and
-    meets the rows of `other` in `steps` of `step_rows`, from the step `first_step` on.
+    meets the rows of `other` in `steps` of `step_rows`, from the step `first_step` on. Tiles
+    `from_end` are shifted back by the whole warpgroups' rows that the last would have to spare, so
+    the first begins before the sequence.
     """
 
     def __init__(
@@ -114,7 +117,9 @@ class Tiles:
         tile_rows: int,
         step_rows: int,
         of_keys: bool = False,
+        from_end: bool = False,
     ) -> None:
+        self._from_end = from_end
         self._sequences, self._grid, self._of_keys = sequences, grid, of_keys
         self.tile_rows, self.step_rows = tile_rows, step_rows
         self.has_lower_edge = sequences.causal if of_keys else sequences.form.window
@@ -203,6 +208,9 @@ class Tiles:
     @T.inline
     def _count_steps(self) -> None:
         self.first_row = self._order.row * self.tile_rows
+        if self._from_end:
+            spare = self.tile_rows - 1 - T.truncmod(self.own.length - 1, self.tile_rows)
+            self.first_row = self.first_row - spare // WGMMA_ROWS * WGMMA_ROWS
         visible = self.end_visible(self.first_row + self.tile_rows - 1)
         # A tile that meets nothing still takes one step, which gives its zeros.
         self.steps = T.truncdiv(T.max(visible, 1) + self.step_rows - 1, self.step_rows)

@@ -50,10 +50,21 @@ def test_no_table_leads_outside_a_tensor_or_needs_a_new_build(device):
     assert api.build_kernel.cache_info().currsize == builds
 
 
+def test_narrow_heads_take_any_length_without_a_new_build(device):
+    builds = set()
+    for queries, keys in ((197, 197), (130, 300), (257, 140), (400, 400), (500, 520), (3, 70)):
+        q, k, v = map(torch.stack, draw(device, [queries] * 2, [keys] * 2, 64, 2, 1))
+        out, lse = prefill(q, k, v, causal=True, return_lse=True)
+        for i in range(2):
+            assert_attends(out[i], lse[i], q[i], k[i], v[i], causal=True)
+        builds.add(api.build_kernel.cache_info().currsize)
+    assert len(builds) == 1
+
+
 @pytest.mark.parametrize(("dim", "options"), [(64, CAUSAL), (128, {})])
 def test_a_key_range_hides_padding(device, dim, options):
     ranges = [(0, 300), (131, 300), (5, 140), (77, 77)]
-    q, k, v = map(torch.stack, draw(device, [150] * 4, [300] * 4, dim))
+    q, k, v = map(torch.stack, draw(device, [270] * 4, [300] * 4, dim))
     for index, (start, end) in enumerate(ranges):
         k[index, :start] = k[index, end:] = v[index, :start] = v[index, end:] = math.nan
     out, lse = prefill(q, k, v, key_range=ints(ranges, device), return_lse=True, **options)
