@@ -90,7 +90,7 @@ def test_a_search_outlives_a_hang_and_finds_the_fastest(tmp_path, monkeypatch):
     right = [{"cycles": cycles} for cycles in (200_000, 100_000, 102_000)]
     space = [*right, {"fault": "wrong"}, {"fault": "hangs"}]
     with ray_cluster.running(cpus=3, gpus=1) as nodes:  # both offer the one GPU
-        arguments = {"check": subjects.CHECK, "timeout_s": 3, "cluster": nodes.address}
+        arguments = {"check": subjects.CHECK, "timeout_s": 6, "cluster": nodes.address}
         tuned = tp.autotune(subjects.double, space, subjects.inputs, **arguments)
     print(tuned)
     assert [it.status for it in tuned.results.trials.values()] == [*["timed"] * 3, "wrong", "hung"]

@@ -33,7 +33,7 @@ def test_it_outlives_every_fault_and_finds_the_fastest_that_is_right():
     }
     right = [{"cycles": cycles} for cycles in (200_000, 100_000, 102_000)]
     space = [*({"fault": fault} for fault in faults), *right]
-    tuned = tp.autotune(double, space, inputs, check=CHECK, timeout_s=4, jobs=10)
+    tuned = tp.autotune(double, space, inputs, check=CHECK, timeout_s=6, jobs=10)
     statuses = [trial.status for trial in tuned.results.trials.values()]
     assert statuses == [*faults.values(), "timed", "timed", "timed"]
     assert tuned.config == right[1]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
@@ -134,7 +135,7 @@ def verify(
         wrong = ~(error <= tolerance)
         if wrong.any():
             flat = int(wrong.flatten().to(torch.uint8).argmax())
-            place = tuple(int(i) for i in torch.unravel_index(torch.tensor(flat), wrong.shape))
+            place = tuple(map(int, np.unravel_index(flat, wrong.shape)))  # torch's imports sympy
             unwritten = (
                 " (NaN: not written, or written on another stream)" if got[place].isnan() else ""
             )
