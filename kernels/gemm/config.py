@@ -266,7 +266,7 @@ class Config:
         """How many clusters run at once. Each needs SMs of one GPC, and GPCs differ in size."""
         blocks = self.blocks_per_cluster
         usable = sm_count if blocks <= 2 else sm_count * 10 // 11
-        return max((usable if blocks & (blocks - 1) == 0 else usable * 6 // 7) // blocks, 1)
+        return max((usable * 6 // 7 if blocks in (5, 6, 7) else usable) // blocks, 1)
 
     def check(self) -> None:
         """Raise an `OperandError` if the config has a `flaw`."""

@@ -24,6 +24,7 @@ def menu_for(dtype: str, form: Form) -> tuple[Config, ...]:
         for config in space_for(Problem(1, 1, 1, dtype, form))
         if (config.tile_m, config.tile_n, config.cluster, config.split) in _TILINGS
         and config.cluster_n == config.passes == 1
+        and not config.swap
     )
 
 

@@ -14,7 +14,7 @@ GAP_US = 1.0  # between two kernels; a caller waits for it, though CUPTI does no
 _CYCLES_PER_US = 1980
 _SECTOR_BYTES = 32
 _KEPT_BYTES = 20e6  # of an operand, by L2, while the other streams through
-_STEP_SHARPNESS = 10
+_STEP_SHARPNESS = 24
 _RAGGED_SIZES = (0.3, 0.9, 1.8)  # of typical groups, relative to the mean
 
 
@@ -26,43 +26,57 @@ class Constants:
     measurement.
     """
 
-    launch_us: float = 2.35
-    cluster_launch_us: float = 0.171
-    largest_cluster_us: float = 0.637
-    dram_bytes_per_us: float = 5.09e6
-    dram_sharpness: float = 3.15
-    l2_bytes_per_cycle_and_sm: float = 126.0
-    sm_bytes_per_cycle: float = 102.0
-    shared_read_cycles: float = 0.374
-    shared_write_cycles: float = 1.26
-    split_traffic: float = 1.8
-    two_pass_traffic: float = 0.57
-    straddling_traffic: float = 0.309
-    unaligned_row_cycles: float = 3.45
-    straddling_share: float = 0.86
-    latency_cycles: float = 1160.0
-    busy_latency_cycles: float = 519.0
-    multicast_latency_cycles: float = 154.0
-    multicast_step_cycles: float = 6.81
-    lone_step_cycles: float = 30.1
+    launch_us: float = 1.92
+    cluster_launch_us: float = 0.306
+    largest_cluster_us: float = 0.299
+    dram_bytes_per_us: float = 4.97e6
+    dram_sharpness: float = 4.68
+    dram_write_share: float = 0.188
+    dram_loss_of_few_sms: float = 0.0635
+    dram_loss_of_one_slab: float = 0.0516
+    l2_bytes_per_cycle_and_sm: float = 184.0
+    l2_exposed_share: float = 0.23
+    shared_read_cycles: float = 0.507
+    shared_write_cycles: float = 1.07
+    split_traffic: float = 2.3
+    two_pass_traffic: float = 0.784
+    straddling_traffic: float = 0.634
+    unaligned_traffic: float = 0.121
+    unaligned_row_cycles: float = 3.46
+    straddling_share: float = 0.456
+    reader_cycles: float = 0.681
+    unaligned_reader_cycles: float = 17.4
+    latency_cycles: float = 1870.0
+    busy_latency_cycles: float = 228.0
+    multicast_step_cycles: float = 20.9
+    least_step_cycles: float = 160.0
+    least_slab_cycles: float = 91.8
+    lone_consumer_share: float = 0.0679
+    last_mma_share: float = 1.65
     promotion_cycles: float = 350.0
     promotion_cycles_per_column: float = 1.05
-    tile_cycles: float = 2220.0
-    store_bytes_per_cycle: float = 14.4
-    exposed_store_share: float = 0.854
-    deferred_store_share: float = 0.131
-    split_bytes_per_cycle: float = 12.0
-    scratch_bytes_per_cycle: float = 49.6
-    second_pass_us: float = 0.881
-    second_pass_bytes_per_us: float = 1.2e6
-    power: float = 1.05
-    power_of_padding: float = 0.924
-    power_of_operands: float = 0.51
-    power_of_row: float = 1.25
-    power_of_unaligned_row: float = 3.19
-    power_exponent: float = 0.263
-    power_exponent_later: float = 0.146
-    power_settling_us: float = 395.0
+    tile_cycles: float = 1030.0
+    store_bytes_per_cycle: float = 31.4
+    swapped_store_factor: float = 1.67
+    unaligned_store_loss: float = 0.493
+    crowded_store_loss: float = 0.502
+    exposed_store_share: float = 1.08
+    deferred_store_share: float = 0.423
+    split_bytes_per_cycle: float = 30.3
+    split_block_us: float = 0.0921
+    split_wave_us: float = 1.02
+    scratch_bytes_per_cycle: float = 128.0
+    second_pass_us: float = 1.16
+    second_pass_part_us: float = 0.0551
+    second_pass_bytes_per_us: float = 1.5e6
+    power: float = 1.02
+    power_of_padding: float = 0.938
+    power_of_operands: float = 0.667
+    power_of_row: float = 0.867
+    power_of_unaligned_row: float = 3.01
+    power_exponent: float = 0.177
+    power_exponent_later: float = 0.248
+    power_settling_us: float = 559.0
 
 
 FITTED = Constants()
@@ -82,9 +96,6 @@ def estimate_us(
     config: Config, problem: Problem, sm_count: int = H100_SM_COUNT, fit: Constants = FITTED
 ) -> float:
     """The modelled microseconds of one call, under burst load and with a cold L2."""
-    if config.swap:
-        pitches = problem.alignments_bytes[::-1]
-        problem = Problem(problem.n, problem.m, problem.k, problem.dtype, pitches_bytes=pitches)
     if not problem.form.groups:
         return _Call(config, problem, sm_count, fit).time_us()
     # Groups of one size have the tiles of one dense GEMM whose B holds all of theirs.
@@ -103,68 +114,87 @@ class _Call:
     def __init__(self, config: Config, problem: Problem, sm_count: int, fit: Constants) -> None:
         self.config, self.problem, self.sm_count, self.fit = config, problem, sm_count, fit
         self.parts, self.steps = config.parts(problem, sm_count), config.steps(problem, sm_count)
-        self.down, self.across = ceil_div(problem.m, config.tile_m), ceil_div(problem.n, config.tile_n)
+        self.m, self.n = m, n = config.extents(problem)
+        self.down, self.across = ceil_div(m, config.tile_m), ceil_div(n, config.tile_n)
         self.tiles = ceil_div(self.down, config.cluster) * ceil_div(self.across, config.cluster_n)
         self.tiles *= self.parts
         self.rounds = ceil_div(self.tiles, config.resident_clusters(sm_count))
-        self.rows, self.columns = min(config.tile_m, problem.m), min(config.tile_n, problem.n)
+        self.active_share = self.tiles * config.blocks_per_cluster / self.rounds / sm_count
+        self.rows, self.columns = min(config.tile_m, m), min(config.tile_n, n)
+        self.mma_cycles = self._mma_cycles(self._padded(self.rows))
         self.loaded = self.unaligned = self.straddling = 0.0
         for rows, alignment_bytes in zip(
             (self.rows / config.cluster_n, self.columns / config.cluster),
-            problem.alignments_bytes,
+            problem.alignments_bytes[:: -1 if config.swap else 1],
             strict=True,
         ):
-            straddling = rows * (1 - alignment_bytes / SLAB_BYTES)  # these lie across two lines
             self.loaded += rows
-            self.straddling += straddling
-            within_sector = alignment_bytes < _SECTOR_BYTES
-            self.unaligned += rows if within_sector else straddling * fit.straddling_share
+            self.straddling += rows * (1 - alignment_bytes / SLAB_BYTES)  # they cross two lines
+            if alignment_bytes < SLAB_BYTES:
+                within_sector = alignment_bytes < _SECTOR_BYTES
+                self.unaligned += rows if within_sector else rows * fit.straddling_share
 
     def time_us(self) -> float:
         config, fit, rounds = self.config, self.fit, self.rounds
-        area = self.rows * self.columns
-        store = 2 * area / fit.store_bytes_per_cycle
-        if config.passes > 1:
-            store = 4 * area / fit.scratch_bytes_per_cycle
-        between = fit.tile_cycles + store * fit.exposed_store_share
-        if config.defers_stores:
-            between = fit.tile_cycles + store * fit.deferred_store_share
-        dram_us = self._dram_bytes() / fit.dram_bytes_per_us
-        cycles = rounds * self.steps * self._step_cycles(dram_us) + (rounds - 1) * between
+        store, dram_us = self._store_cycles(), self._dram_us()
+        exposed = fit.deferred_store_share if config.defers_stores else fit.exposed_store_share
+        cycles = rounds * self.steps * self._step_cycles(dram_us)
+        cycles += (rounds - 1) * (fit.tile_cycles + store * exposed)
         cycles *= self._clock_loss(cycles)
         busy_us = _smooth_max(fit.dram_sharpness, cycles / _CYCLES_PER_US, dram_us)
         sum_bytes = rounds * 4 * self.rows * config.tile_n * (1 - 1 / config.split)
-        end_us = (sum_bytes / fit.split_bytes_per_cycle + store) / _CYCLES_PER_US
-        return self._launches_us() + busy_us + end_us
+        ends = self._start_cycles() + fit.last_mma_share * self.mma_cycles + store
+        ends += sum_bytes / fit.split_bytes_per_cycle
+        return self._launches_us() + busy_us + ends / _CYCLES_PER_US
 
     def _launches_us(self) -> float:
         config, fit = self.config, self.fit
         time_us = fit.launch_us + fit.cluster_launch_us * (config.blocks_per_cluster > 1)
         time_us += fit.largest_cluster_us * (config.blocks_per_cluster > 4)
+        time_us += fit.split_block_us * config.split * self.rounds
+        time_us += fit.split_wave_us * (self.rounds - 1) * (config.split > 1)
         if config.passes > 1:
-            scratch_bytes = 4 * self.parts * self.problem.m * self.problem.n
-            time_us += GAP_US + fit.second_pass_us + scratch_bytes / fit.second_pass_bytes_per_us
+            time_us += GAP_US + fit.second_pass_us + fit.second_pass_part_us * self.parts
+            time_us += 4 * self.parts * self.m * self.n / fit.second_pass_bytes_per_us
         return time_us
 
-    def _step_cycles(self, dram_us: float) -> float:
+    def _start_cycles(self) -> float:
+        """The cycles in which all blocks that read the same first rows queue for them at L2."""
         config, fit = self.config, self.fit
-        rows, both = self._padded(self.rows), self.rows + self.columns
-        mma = self._mma_cycles(rows)
-        multicast = config.cluster * config.cluster_n > 1
+        wave = self.tiles * config.cluster * config.cluster_n / self.rounds / self.parts
+        down = min(self.down, max(config.band * config.cluster, wave / self.across), wave)
+        readers = wave / down / config.cluster_n + down / config.cluster
+        unaligned_share = self.unaligned / self.loaded
+        return readers * (fit.reader_cycles + fit.unaligned_reader_cycles * unaligned_share)
+
+    def _store_cycles(self) -> float:
+        """The cycles for storing one tile."""
+        config, fit, area = self.config, self.fit, self.rows * self.columns
+        if config.passes > 1:
+            cycles = 4 * area / fit.scratch_bytes_per_cycle
+        else:
+            cycles = 2 * area / fit.store_bytes_per_cycle * fit.swapped_store_factor**config.swap
+        cycles *= 1 + fit.unaligned_store_loss * (2 * self.problem.n % _SECTOR_BYTES > 0)
+        return cycles * (1 + fit.crowded_store_loss * self.active_share)
+
+    def _step_cycles(self, dram_us: float) -> float:
+        config, fit, mma, l2 = self.config, self.fit, self.mma_cycles, self._l2_cycles()
         dram_share = min(dram_us * _CYCLES_PER_US / (self.rounds * self.steps * mma), 1)
         latency = fit.latency_cycles + fit.busy_latency_cycles * dram_share**2
-        shared = fit.shared_read_cycles * rows * (1 + config.tile_n / WGMMA_ROWS)
-        shared += fit.shared_write_cycles * (both + fit.straddling_traffic * self.straddling)
-        return fit.multicast_step_cycles * multicast + _smooth_max(
+        written = self.rows + self.columns + fit.straddling_traffic * self.straddling
+        read = self._padded(self.rows) * (1 + config.tile_n / WGMMA_ROWS)
+        slowest = _smooth_max(
             _STEP_SHARPNESS,
-            mma + fit.lone_step_cycles * (config.consumers == 1),
+            mma * (1 + fit.lone_consumer_share * (config.consumers == 1)),
             self._promotion_cycles(),
-            self._l2_cycles(),
-            config.slabs * shared,
-            config.slabs * both * SLAB_BYTES / fit.sm_bytes_per_cycle,
+            l2,
+            config.slabs * (fit.shared_read_cycles * read + fit.shared_write_cycles * written),
             config.slabs * self.unaligned * fit.unaligned_row_cycles,
-            (latency + fit.multicast_latency_cycles * multicast) / (config.stages - 1),
+            config.slabs * fit.least_slab_cycles + fit.least_step_cycles,
+            latency / (config.stages - 1),
         )
+        multicast = config.cluster * config.cluster_n > 1
+        return slowest + fit.l2_exposed_share * l2 + fit.multicast_step_cycles * multicast
 
     def _padded(self, rows: int) -> int:
         """The rows that are multiplied: a consumer takes all of its rows, or none."""
@@ -187,17 +217,19 @@ class _Call:
         config, fit = self.config, self.fit
         apart = fit.split_traffic * math.sqrt(math.log2(config.split))
         apart += fit.two_pass_traffic * (config.passes > 1)
-        rows = self.loaded * (1 + apart) + self.straddling * fit.straddling_traffic
-        active_share = self.tiles * config.blocks_per_cluster / self.rounds / self.sm_count
-        return active_share * rows * config.slabs * SLAB_BYTES / fit.l2_bytes_per_cycle_and_sm
+        rows = self.loaded * (1 + apart) + self.unaligned * fit.unaligned_traffic
+        return self.active_share * rows * config.slabs * SLAB_BYTES / fit.l2_bytes_per_cycle_and_sm
 
-    def _dram_bytes(self) -> float:
-        """The DRAM traffic: each raster group rereads B, and each wave A, less what L2 keeps."""
-        config, problem = self.config, self.problem
-        a, b = (rows * problem.k * problem.element_bytes for rows in (problem.m, problem.n))
-        bands = min(ceil_div(problem.m, config.band * config.tile_m * config.cluster), self.rounds)
-        again = (bands - 1) * max(b - _KEPT_BYTES, 0)
-        return problem.bytes + again + (self.rounds - bands) * max(a / bands - _KEPT_BYTES, 0)
+    def _dram_us(self) -> float:
+        """The time of DRAM: each raster group rereads B, and each wave A, less what L2 keeps."""
+        config, problem, fit = self.config, self.problem, self.fit
+        a, b = (rows * problem.k * problem.element_bytes for rows in (self.m, self.n))
+        bands = min(ceil_div(self.m, config.band * config.tile_m * config.cluster), self.rounds)
+        traffic = a + b + fit.dram_write_share * (problem.bytes - a - b)
+        traffic += (bands - 1) * max(b - _KEPT_BYTES, 0)
+        traffic += (self.rounds - bands) * max(a / bands - _KEPT_BYTES, 0)
+        traffic *= 1 + fit.dram_loss_of_few_sms / self.active_share
+        return traffic * (1 + fit.dram_loss_of_one_slab / config.slabs) / fit.dram_bytes_per_us
 
     def _clock_loss(self, cycles: float) -> float:
         """The factor by which the power limit lengthens the call; idle SMs lessen it."""
@@ -209,7 +241,7 @@ class _Call:
 
     def _step_energy(self) -> float:
         """The energy of one k-tile on every tile, in cycles of a tensor core."""
-        config, fit, m = self.config, self.fit, self.problem.m
+        config, fit, m = self.config, self.fit, self.m
         padded = max(self._padded(m), self.down * WGMMA_ROWS)
         mma = self._mma_cycles(m + fit.power_of_padding * (padded - m))
         mma *= 1 + fit.power_of_operands * WGMMA_ROWS / config.tile_n
@@ -220,4 +252,5 @@ class _Call:
 
 def _smooth_max(sharpness: float, *limits: float) -> float:
     """The largest limit, and more where others are close, since those do not overlap fully."""
-    return math.pow(sum(limit**sharpness for limit in limits), 1 / sharpness)
+    most = max(limits)
+    return most * math.pow(sum((limit / most) ** sharpness for limit in limits), 1 / sharpness)
