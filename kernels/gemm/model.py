@@ -16,6 +16,7 @@ _SECTOR_BYTES = 32
 _KEPT_BYTES = 20e6  # of an operand, by L2, while the other streams through
 _STEP_SHARPNESS = 24
 _RAGGED_SIZES = (0.3, 0.9, 1.8)  # of typical groups, relative to the mean
+_RAGGED_TAIL = 0.5  # the part of the last wave that is idle, on average
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,9 @@ def estimate_us(
     n = min(used * round_up(problem.n, config.tile_n), LARGEST_EXTENT)
     form = replace(problem.form, groups=None)
     dense = (replace(problem, m=m, n=n, form=form, groups=1) for m in sizes)
-    return fmean(estimate_us(replace(config, form=form), it, sm_count, fit) for it in dense)
+    time_us = fmean(estimate_us(replace(config, form=form), it, sm_count, fit) for it in dense)
+    waves = max(config.tiles(problem) / sm_count, 1)
+    return time_us * (1 + _RAGGED_TAIL / waves * (problem.form.groups == "ragged"))
 
 
 class _Call:

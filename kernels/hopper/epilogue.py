@@ -9,7 +9,7 @@ from tirx_prof.codegen.arch import WARP_THREADS
 from tirx_prof.codegen.ir import Expr, constant
 from tirx_prof.kernels.hopper.checks import Bound, Kind, noted, refusal
 from tirx_prof.kernels.hopper.shared import SLAB_COLUMNS, SharedTiles
-from tirx_prof.kernels.hopper.threads import when
+from tirx_prof.kernels.hopper.threads import held, when
 from tirx_prof.kernels.hopper.tma import TensorMap, require_rank, require_type, row_at
 from tirx_prof.kernels.hopper.wgmma import WARP_ROWS, Accumulator
 from tirx_prof.support.integers import ceil_div
@@ -145,12 +145,12 @@ class TileStore:
                 self._rotate_buffers()
                 through_tma()
                 return
-            with T.If(self._at[row_axis] + WARP_ROWS <= end_row):
-                with T.Then():
-                    self._rotate_buffers()
-                    through_tma()
-                with T.Else():
-                    self._store_rows(row_axis, end_row)
+            with when(self._at[row_axis] + WARP_ROWS <= end_row):
+                self._rotate_buffers()
+                through_tma()
+            # As an `else`, this makes ptxas take the next main loop to be divergent.
+            with when(held(self._at[row_axis]) + WARP_ROWS > end_row):
+                self._store_rows(row_axis, end_row)
 
     def _check(self, accumulator: Accumulator, row_axis: int) -> None:
         if accumulator.columns != self._columns:
@@ -174,8 +174,8 @@ class TileStore:
     def _store_rows(self, row_axis: int, end_row: Expr) -> None:
         """Store the warp's rows before `end_row`, each pair of columns from its own register."""
 
-        def store(place: Expr, pair: int) -> None:
-            T.evaluate(T.ptx["st.global.b32"](place, self._packed[pair]))
+        def store(place: Expr, pair: int, is_inside: Expr) -> None:
+            T.evaluate(T.ptx["st.global.b32"](place, self._packed[pair], pred=is_inside))
 
         at = [self._at[axis] for axis in range(self._target.rank)]
         _store_pairs(self._target, at, row_axis, end_row, self._lane, self._columns, 2, store)
@@ -246,9 +246,9 @@ def store_float32(
 ) -> None:
     """Store a warp's 16 rows from `at`, unrounded and without TMA. Four lanes fill a sector."""
 
-    def store(place: Expr, pair: int) -> None:
+    def store(place: Expr, pair: int, is_inside: Expr) -> None:
         values = (accumulator.registers[2 * pair + odd] for odd in range(2))
-        T.evaluate(T.ptx["st.global.v2.f32"](place, *values))
+        T.evaluate(T.ptx["st.global.v2.f32"](place, *values, pred=is_inside))
 
     _store_pairs(target, at, -2, end_row, lane, accumulator.columns, 4, store)
 
@@ -261,16 +261,17 @@ def _store_pairs(
     lane: Expr,
     width: int,
     element_bytes: int,
-    store: Callable[[Expr, int], None],
+    store: Callable[[Expr, int, Expr], None],
 ) -> None:
-    """Call `store(address, index)` for each of a lane's pairs of columns within the target."""
+    """Call `store(address, index, is_inside)` for each of a lane's pairs of columns."""
     left = corner[-1] + lane % 4 * 2
     for half in range(2):
         at = list(corner)
         at[row_axis] += lane // 4 + 8 * half
-        with when(at[row_axis] < end_row):
-            start, columns = map(T.Bind, row_at(target, at[:-1]))
-            for column in range(0, width, 8):
-                with when(T.And(left + column >= 0, left + column < columns)):
-                    address = start + element_bytes * T.Cast("int64", left) + element_bytes * column
-                    store(T.reinterpret("handle", address), column // 4 + half)
+        start, columns = row_at(target, at[:-1])
+        start = T.Bind(start + element_bytes * T.Cast("int64", left))
+        columns = T.Bind(T.Select(at[row_axis] < end_row, columns, 0))
+        for column in range(0, width, 8):
+            is_inside = T.And(left + column >= 0, left + column < columns)
+            address = T.reinterpret("handle", start + element_bytes * column)
+            store(address, column // 4 + half, is_inside)

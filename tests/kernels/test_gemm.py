@@ -108,12 +108,14 @@ def test_any_problem_gets_a_config_that_can_be_built():
         Problem(16, 256, 16384, form=Form(bias="rows", activation="silu")),
         Problem(8192, 1280, 8192, "float16", Form(True, True, "columns", "gelu")),
         Problem(4096, 4096, 4096, "float8_e4m3fn", Form(bias="columns", column_scales=True)),
+        Problem(32768, 4096, 4096, form=Form(groups="ragged"), groups=8),
     ],
     ids=str,
 )
 def test_each_form_builds_without_spills_or_serial_products(problem):
     built = build_kernel(choose_config(problem))
     assert built.resources.warnings == []
+    assert "BRA.DIV" not in built.sass  # which costs the main loop its uniform registers
     assert (".e4m3.e4m3" in built.ptx) == (problem.element_bytes == 1)
     assert ("tanh.approx" in built.ptx) == bool(problem.form.activation)
 
