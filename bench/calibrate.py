@@ -53,7 +53,9 @@ def workload(problem: gemm.Problem, configs: Iterable[gemm.Config]) -> Workload:
         gemm.gemm(case[0], case[1], out=case[2], config=config)
 
     funcs = {
-        " ".join(str(int(getattr(config, name))) for name in TILING): functools.partial(call, config)
+        " ".join(str(int(getattr(config, name))) for name in TILING): functools.partial(
+            call, config
+        )
         for config in configs
     }
     return gemm_workload.workload(problem, funcs, gemm_workload.references(problem))
@@ -67,8 +69,7 @@ def read_times(reports: Iterable[Report]) -> Times:
             shape, dtype = entry.name.split()
             m, n, k = map(int, shape.split("x"))
             for name in entry.result["subjects"]:
-                tiling = dict(zip(TILING, map(int, name.split()), strict=False))
-                config = gemm.Config(dtype, form=gemm.Form(), **tiling)
+                config = gemm.Config.of_tiling(dtype, map(int, name.split()))
                 config.check()
                 time_us = entry.result["impls"][name] + GAP_US * (config.passes - 1)
                 times.setdefault(gemm.Problem(m, n, k, dtype), {})[config] = time_us

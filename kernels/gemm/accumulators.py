@@ -35,7 +35,9 @@ class TileAccumulators:
         if config.form.block_scales:
             self.scales = BlockScales(block, list(map(self._warp_row, range(count))), self._lane)
         if config.out_dtype != "float32":
-            self.store = block.params.store(block.params.c, block.c, warp, self._lane, config.tile_n)
+            self.store = block.params.store(
+                block.params.c, block.c, warp, self._lane, config.tile_n
+            )
 
     def anchor(self) -> None:
         """Compute the operands' base descriptors; call it before the first MMA."""

@@ -245,8 +245,7 @@ class _EmptyPlan(Plan[torch.Tensor]):
 def _config_of(dtype: torch.dtype, *tiling: int) -> Config:
     if not 0 <= len(TILING) - len(tiling) <= 2:  # the last two may be left out
         raise OperandError(f"tiling lists {', '.join(TILING)}; got {list(tiling)}")
-    fields: dict[str, Any] = dict(zip(TILING, tiling, strict=False))
-    return Config(operands.name_of(dtype), **fields)
+    return Config.of_tiling(operands.name_of(dtype), tiling)
 
 
 def _describe(*arguments: Any, ends: torch.Tensor | None = None) -> torch.Tensor:

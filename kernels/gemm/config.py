@@ -2,8 +2,9 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Any, Literal
 
 from tirx_prof.kernels import operands
 from tirx_prof.kernels.hopper import ACTIVATIONS, ClusterSum, persistent_blocks
@@ -133,6 +134,13 @@ class Config:
     form: Form = _PLAIN
     passes: int = 1  # 2 is split-K through a workspace, which a second kernel reduces
     swap: bool = False  # compute the transpose, B @ A.T, so that tile_m spans N and tile_n spans M
+
+    @classmethod
+    def of_tiling(cls, dtype: str, tiling: Iterable[int]) -> "Config":
+        """The config whose first fields of `TILING` are these numbers."""
+        values: dict[str, Any] = dict(zip(TILING, tiling, strict=False))
+        values["swap"] = bool(values.get("swap"))
+        return cls(dtype, **values)
 
     @property
     def transposed(self) -> tuple[bool, bool]:

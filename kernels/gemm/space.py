@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tirx_prof.kernels.gemm.config import Config, Form, Problem
@@ -10,7 +10,7 @@ from tirx_prof.kernels.hopper.shared import FP8
 
 _MOST_STAGES = 12
 _NARROW_COLUMNS = 4096
-Tiles = dict[int, Sequence[int]]  # the widths of each height
+Tiles = Mapping[int, Sequence[int]]  # the widths of each height
 _TILES: Tiles = {
     32: (16, 32, 48, 64, 96, 128),
     64: (32, 48, 64, 80, 96, 112, 128, 160, 192, 256),
