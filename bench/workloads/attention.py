@@ -58,7 +58,7 @@ class Prefill(_Problem):
 
     queries: int
     causal: bool
-    _kind, _tolerance = "", _TOLERANCE
+    _kind = ""
 
     @property
     def config(self) -> prefill_kernel.Config:
@@ -102,6 +102,10 @@ class Prefill(_Problem):
             flops=self._flops(),
             bytes=self._bytes(self.queries),
         )
+
+    @property
+    def _tolerance(self) -> float:
+        return _TOLERANCE
 
     @functools.cached_property
     def _options(self) -> dict[str, Any]:

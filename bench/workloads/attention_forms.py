@@ -90,7 +90,15 @@ class Backward(Prefill):
     """The gradients of q, k and v through autograd. Each case holds both forward passes."""
 
     deterministic: bool = False
-    _kind, _tolerance = "backward ", 5e-2
+    _kind = "backward "
+
+    @property
+    def _tolerance(self) -> float:
+        """Delta comes from the rounded output, which shows in dQ of queries that see few keys.
+
+        Under a causal mask, the worst of 2^25 elements then errs by about 0.1, and rarely by 0.2.
+        """
+        return 0.35 if self.causal else 0.05
 
     @property
     def config(self) -> Any:

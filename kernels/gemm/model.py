@@ -17,6 +17,8 @@ _KEPT_BYTES = 20e6  # of an operand, by L2, while the other streams through
 _STEP_SHARPNESS = 24
 _RAGGED_SIZES = (0.3, 0.9, 1.8)  # of typical groups, relative to the mean
 _RAGGED_TAIL = 0.5  # the part of the last wave that is idle, on average
+# Measured on Mixtral's layers: with groups this large, tiles under 256 rows take that much longer.
+_LARGE_GROUP_ROWS, _LOW_TILE_LOSS = 4096, 1.13
 
 
 @dataclass(frozen=True)
@@ -100,15 +102,22 @@ def estimate_us(
     if not problem.form.groups:
         return _Call(config, problem, sm_count, fit).time_us()
     # Groups of one size have the tiles of one dense GEMM whose B holds all of theirs.
-    used = min(problem.groups, problem.rows)
-    shares = _RAGGED_SIZES if problem.form.groups == "ragged" else (1,)
+    used, is_ragged = min(problem.groups, problem.rows), problem.form.groups == "ragged"
+    shares = _RAGGED_SIZES if is_ragged else (1,)
     sizes = [min(math.ceil(share * problem.rows / used), problem.m) for share in shares]
     n = min(used * round_up(problem.n, config.tile_n), LARGEST_EXTENT)
     form = replace(problem.form, groups=None)
     dense = (replace(problem, m=m, n=n, form=form, groups=1) for m in sizes)
     time_us = fmean(estimate_us(replace(config, form=form), it, sm_count, fit) for it in dense)
-    waves = max(config.tiles(problem) / sm_count, 1)
-    return time_us * (1 + _RAGGED_TAIL / waves * (problem.form.groups == "ragged"))
+    return time_us * _ragged_loss(config, problem, sm_count) if is_ragged else time_us
+
+
+def _ragged_loss(config: Config, problem: Problem, sm_count: int) -> float:
+    """The factor for what unknown sizes of groups cost, beside their partial tiles."""
+    loss = 1 + _RAGGED_TAIL / max(config.tiles(problem) / sm_count, 1)
+    is_large = problem.m >= _LARGE_GROUP_ROWS * problem.groups
+    is_large &= problem.n * problem.k * problem.element_bytes > _KEPT_BYTES
+    return loss * _LOW_TILE_LOSS if is_large and config.tile_m < 256 else loss
 
 
 class _Call:

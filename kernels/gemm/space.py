@@ -20,7 +20,7 @@ _TILES: Tiles = {
 }
 _SPLIT_TILES: Tiles = {32: (32, 64, 128), 64: (32, 64, 128), 128: (64, 128)}
 _THIN_TILES: Tiles = {64: (16, 32, 48, 80), 128: (80, 144, 160)}
-# Other fields of a config, each with the tiles for which they won somewhere in `bench.calibrate`.
+# Other fields of a config, each with the tiles for which `bench.calibrate` found them useful.
 _VARIANTS: list[tuple[dict[str, Any], Tiles]] = [
     *(({"split": split}, _SPLIT_TILES) for split in (2, 4, 8)),
     ({"passes": 2}, {32: (32, 64), 64: (64, 128), 128: (64, 96, 128, 160, 256)}),

@@ -26,18 +26,16 @@ def run(folder, flags, *kernels):
 def test_each_kernel_has_its_overhead_and_tracks_that_agree_with_its_counters(tmp_path):
     capture = run(tmp_path, ["--counters", ",".join(COUNTED.values())], "gemm", "crowded")
     assert len(capture.recording.traces) == 2
-    means = {}
     for trace in capture.recording.traces:
         examination, (launch,) = trace.examination, trace.launches
         assert not examination.not_judged
         assert examination.sampled_waits
         assert launch.slowdown.plain_us == pytest.approx(examination.time_ns / 1e3, rel=0.1)
         for unit, name in COUNTED.items():
-            means[launch.kernel, unit] = examination.tracks.mean(unit), trace.counters[0][name]
-    print(*means.items(), sep="\n")
-    for key, (sampled, counted) in means.items():
-        # docs/reference/performance.md has the GEMM's known difference.
-        assert sampled == pytest.approx(counted, abs=10 if key == ("gemm_kernel", "L2") else 5)
+            sampled, counted = examination.tracks.mean(unit), trace.counters[0][name]
+            print(launch.kernel, unit, sampled, counted)
+            # The two replays differ more in their memory traffic; see performance.md.
+            assert sampled == pytest.approx(counted, abs=10 if unit in ("DRAM", "L2") else 5)
 
 
 def test_sites_that_are_split_over_replays_keep_their_counts(tmp_path):
