@@ -94,7 +94,7 @@ def test_the_commands_in_the_pages_have_only_flags_that_exist():
     known = set(command_names())
     for page in PAGES:
         for bench, name, words in re.findall(pattern, page.text):
-            own = re.split(r"\S+\.py\b", words)[0]  # what follows a script is the script's
+            own = re.split(r"\S+\.py\b| -m ", words)[0]  # what follows a script is the script's
             if flags_in(own) and name != "calibrate" and (bench or name in known):
                 assert flags_in(own) <= flags_in(help_of(*filter(None, [bench, name]))), page
 
