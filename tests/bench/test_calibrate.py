@@ -11,7 +11,7 @@ from tirx_prof.kernels.gemm.model import FITTED
 
 
 def test_a_fit_follows_a_card_that_differs():
-    card = dataclasses.replace(FITTED, second_pass_us=5.0, unaligned_row_cycles=40.0)
+    card = dataclasses.replace(FITTED, second_pass_us=5.0, shared_write_cycles=3.2)
     problems = [Problem(m, n, k) for m in (16, 300) for n in (256, 1024) for k in (4096, 16384)]
     times = {
         p: {c: estimate_us(c, p, 132, card) for c in calibrate.likely_configs(p, 132, 4)}

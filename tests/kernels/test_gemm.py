@@ -108,7 +108,7 @@ def test_any_problem_gets_a_config_that_can_be_built():
         Problem(16, 256, 16384, form=Form(bias="rows", activation="silu")),
         Problem(8192, 1280, 8192, "float16", Form(True, True, "columns", "gelu")),
         Problem(4096, 4096, 4096, "float8_e4m3fn", Form(bias="columns", column_scales=True)),
-        Problem(32768, 4096, 4096, form=Form(groups="ragged"), groups=8),
+        Problem(16384, 4096, 4096, form=Form(groups="ragged"), groups=8),  # with deferred stores
     ],
     ids=str,
 )
