@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from bench.workloads import gemm as gemm_workload
 from bench.workloads.gemm import Case
 from tirx_prof.kernels import gemm
-from tirx_prof.kernels.gemm.config import TILING
 from tirx_prof.kernels.gemm.model import FITTED, GAP_US, Constants
 from tirx_prof.support import text
 from tirx_prof.support.errors import BenchError
@@ -52,12 +51,7 @@ def workload(problem: gemm.Problem, configs: Iterable[gemm.Config]) -> Workload:
     def call(config: gemm.Config, case: Case) -> None:
         gemm.gemm(case[0], case[1], out=case[2], config=config)
 
-    funcs = {
-        " ".join(str(int(getattr(config, name))) for name in TILING): functools.partial(
-            call, config
-        )
-        for config in configs
-    }
+    funcs = {" ".join(map(str, it.tiling)): functools.partial(call, it) for it in configs}
     return gemm_workload.workload(problem, funcs, gemm_workload.references(problem))
 
 

@@ -180,7 +180,7 @@ def _require_config(config: object) -> None:
 
 def _traced_options(out: Any, out_dtype: Any, fast_accum: bool, config: Any) -> tuple[Any, ...]:
     """The last three arguments of the operators."""
-    tiling = None if config is None else [int(getattr(config, name)) for name in TILING]
+    tiling = None if config is None else config.tiling
     return (
         out_dtype if out is None or out_dtype is not None else out.dtype,
         bool(fast_accum),

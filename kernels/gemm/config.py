@@ -137,10 +137,15 @@ class Config:
 
     @classmethod
     def of_tiling(cls, dtype: str, tiling: Iterable[int]) -> "Config":
-        """The config whose first fields of `TILING` are these numbers."""
+        """The config with this `tiling`, whose last numbers may be left out."""
         values: dict[str, Any] = dict(zip(TILING, tiling, strict=False))
         values["swap"] = bool(values.get("swap"))
         return cls(dtype, **values)
+
+    @property
+    def tiling(self) -> list[int]:
+        """The fields other than `dtype` and `form`, in order, as integers."""
+        return [int(getattr(self, name)) for name in TILING]
 
     @property
     def transposed(self) -> tuple[bool, bool]:
