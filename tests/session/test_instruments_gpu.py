@@ -32,10 +32,8 @@ def test_each_kernel_has_its_overhead_and_tracks_that_agree_with_its_counters(tm
         assert examination.sampled_waits
         assert launch.slowdown.plain_us == pytest.approx(examination.time_ns / 1e3, rel=0.1)
         for unit, name in COUNTED.items():
-            sampled, counted = examination.tracks.mean(unit), trace.counters[0][name]
-            print(launch.kernel, unit, sampled, counted)
-            # The two replays differ more in their memory traffic; see performance.md.
-            assert sampled == pytest.approx(counted, abs=10 if unit in ("DRAM", "L2") else 5)
+            print(launch.kernel, unit, examination.tracks.mean(unit), trace.counters[0][name])
+            assert examination.tracks.mean(unit) == pytest.approx(trace.counters[0][name], abs=5)
 
 
 def test_sites_that_are_split_over_replays_keep_their_counts(tmp_path):
