@@ -6,6 +6,7 @@ import pytest
 import tirx_prof as tp
 from tests.support.buffers import managed_capture, managed_lane, region, steady_timer
 from tests.support.headers import assert_in_headers
+from tests.support.perfetto_packets import read_slices
 from tests.support.trace_processor import processed_slices
 from tirx_prof.cupti import Activity, CuptiError, Scope, library
 from tirx_prof.cupti.records import LAYOUTS, SCOPE_KIND, Batch, Kind
@@ -93,5 +94,6 @@ def test_the_timeline_puts_a_capture_inside_its_launch(tmp_path):
         ("main: scopes, level 1", 1000, 500, "step"),
         ("warpgroup 0", 2150, 200, "A"),
     ]
+    assert read_slices(tmp_path / "t")[0].arguments == {"correlation_id": 10_000}
     with pytest.raises(tp.TraceError, match="no GPU work"):
         activity_timeline([], [])

@@ -26,6 +26,7 @@ def test_the_tracks_are_the_stretch_that_lasts_as_long_as_the_kernel():
     tracks = tracks_of(samples, {"active SMs": "m"}, 19_400)
     assert tracks.edges_ns == tuple(range(0, 20_001, 1000))
     assert tracks.mean("active SMs") == 97
+    assert tracks_of(samples, {"active SMs": "m"}, 20_600).percents["active SMs"][:2] == (0, 40)
     with pytest.raises(CuptiError, match="is the GPU shared"):
         tracks_of(samples, {"active SMs": "m"}, 100_000)
 

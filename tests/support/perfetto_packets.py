@@ -18,9 +18,10 @@ class Slice(NamedTuple):
 
 
 def read_slices(path):
-    names, tracks, stacks, slices = {}, {0: ()}, collections.defaultdict(list), []
+    names, keys, tracks, stacks, slices = {}, {}, {0: ()}, collections.defaultdict(list), []
     for packet in Trace.FromString(Path(path).read_bytes()).packet:
         names |= {entry.iid: entry.name for entry in packet.interned_data.event_names}
+        keys |= {entry.iid: entry.name for entry in packet.interned_data.debug_annotation_names}
         if packet.HasField("track_descriptor"):
             track = packet.track_descriptor
             tracks[track.uuid] = (*tracks[track.parent_uuid], track.name)
@@ -40,7 +41,10 @@ def read_slices(path):
             len(stack),
             event.name or names[event.name_iid],
             value,
-            {it.name: getattr(it, it.WhichOneof("value")) for it in event.debug_annotations},
+            {
+                it.name or keys[it.name_iid]: getattr(it, it.WhichOneof("value"))
+                for it in event.debug_annotations
+            },
         )
         (stack if event.type == TrackEvent.TYPE_SLICE_BEGIN else slices).append(found)
     assert not any(stacks.values())

@@ -137,8 +137,8 @@ class Experiment:
 class CounterTracks:
     """How busy the GPU's units were over the time of a replay, from PM sampling.
 
-    Sample `i` lasts from `edges_ns[i]` to the next edge, counted from the start of the first sample
-    in which an SM was active. `percents` has each unit's samples, as a share of its peak.
+    Sample `i` lasts from `edges_ns[i]` to the next edge, counted from the launch's start, to within
+    a sample. `percents` has each unit's samples, as a share of its peak.
     """
 
     edges_ns: tuple[int, ...]

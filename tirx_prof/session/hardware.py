@@ -170,17 +170,25 @@ class Hardware:
 def tracks_of(
     samples: Iterable[Sample], metrics: Mapping[str, str], time_ns: float
 ) -> CounterTracks:
-    """The stretch of samples in which SMs are active for about `time_ns`. `metrics` are by unit."""
+    """The stretch of samples in which SMs are active for about `time_ns`. `metrics` are by unit.
+
+    A launch starts before its first block, so a shorter stretch gets the idle sample before it.
+    """
     # The first sample reaches back to before the sampler was started.
     stretches = itertools.groupby(
         itertools.islice(samples, 1, None), lambda it: bool(it.values[metrics["active SMs"]])
     )
-    for active in (list(own) for is_active, own in stretches if is_active):
-        edges_ns = (0, *(it.end_ns - active[0].start_ns for it in active))
-        if abs(edges_ns[-1] - time_ns) <= _TRACK_TOLERANCE * time_ns + 3 * edges_ns[1]:
+    idle: list[Sample] = []
+    for is_active, group in stretches:
+        own = list(group)
+        length_ns, interval_ns = (it.end_ns - own[0].start_ns for it in (own[-1], own[0]))
+        if not is_active:
+            idle = own[-1:]
+        elif abs(length_ns - time_ns) <= _TRACK_TOLERANCE * time_ns + 3 * interval_ns:
+            own = idle + own if length_ns < time_ns else own
             percents = {
-                unit: tuple(round(it.values[name] or 0, 1) for it in active)
+                unit: tuple(round(it.values[name] or 0, 1) for it in own)
                 for unit, name in metrics.items()
             }
-            return CounterTracks(edges_ns, percents)
+            return CounterTracks((0, *(it.end_ns - own[0].start_ns for it in own)), percents)
     raise CuptiError("the SMs were not busy for the kernel's time; is the GPU shared?")
