@@ -28,7 +28,7 @@ TRACK_METRICS = {
         "active SMs": "sm__cycles_active",
         "tensor cores": "sm__pipe_tensor_cycles_active_realtime",
         "DRAM": "dram__throughput",
-        "L2": "lts__t_sectors_srcunit_tex",
+        "L2": "lts__t_sectors",
     }.items()
 }
 _TRACK_SAMPLES, _SHORTEST_INTERVAL_NS = 400, 1000
