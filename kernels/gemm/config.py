@@ -20,7 +20,7 @@ TILE_HEIGHTS = (32, 64, 128, 192, 256)
 SCALE_BLOCK = 128  # the elements along K, and the rows of B, that share a block scale
 RESULT_DTYPES = (*operands.DTYPES, "float32")
 LARGEST_EXTENT = (1 << 31) - 1024  # TMA's coordinates are 32-bit, and tiles reach past the edge
-_LARGEST_CLUSTER = 8
+_LARGEST_CLUSTER, _GPC_SMS = 8, 16
 _MOST_K_SLICES = 32
 _SHARED_BYTES = 227 * 1024
 _SPARE_BYTES = 3 * 1024  # for barriers, and for a trace's records
@@ -278,8 +278,10 @@ class Config:
     def resident_clusters(self, sm_count: int) -> int:
         """How many clusters run at once. Each needs SMs of one GPC, and GPCs differ in size."""
         blocks = self.blocks_per_cluster
-        usable = sm_count if blocks <= 2 else sm_count * 10 // 11
-        return max((usable * 6 // 7 if blocks in (5, 6, 7) else usable) // blocks, 1)
+        if blocks <= 2:
+            return max(sm_count // blocks, 1)
+        gpcs, rest = divmod(sm_count * 10 // 11, _GPC_SMS)
+        return max(gpcs * (_GPC_SMS // blocks) + rest // blocks, 1)
 
     def check(self) -> None:
         """Raise an `OperandError` if the config has a `flaw`."""

@@ -4,7 +4,7 @@ import functools
 
 from tirx_prof.kernels.gemm.config import H100_SM_COUNT, Config, Form, Problem
 from tirx_prof.kernels.gemm.model import estimate_us
-from tirx_prof.kernels.gemm.space import space_for
+from tirx_prof.kernels.gemm.space import filled
 
 # Each is a tile_m, a tile_n, a cluster and a split. A local search over the space found them, for
 # the least mean loss by the cost model on transformer layers of ten widths and on random shapes.
@@ -19,13 +19,8 @@ _TILINGS = {
 @functools.cache
 def menu_for(dtype: str, form: Form) -> tuple[Config, ...]:
     """The menu's configs for a type and a form. They are the same for all sizes."""
-    return tuple(
-        config
-        for config in space_for(Problem(1, 1, 1, dtype, form))
-        if (config.tile_m, config.tile_n, config.cluster, config.split) in _TILINGS
-        and config.cluster_n == config.passes == 1
-        and not config.swap
-    )
+    plain = (Config(dtype, n, cluster=c, tile_m=m, split=s, form=form) for m, n, c, s in _TILINGS)
+    return tuple(it for config in plain if not (it := filled(config, is_deep=True)).flaw())
 
 
 def choose_from_menu(problem: Problem, sm_count: int = H100_SM_COUNT) -> Config:

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from tirx_prof.kernels.gemm.config import H100_SM_COUNT, LARGEST_EXTENT, Config, Problem
 from tirx_prof.kernels.gemm.space import space_for
-from tirx_prof.kernels.hopper.shared import SLAB_BYTES
+from tirx_prof.kernels.hopper.shared import SLAB_BYTES, SLAB_COLUMNS
 from tirx_prof.kernels.hopper.wgmma import WGMMA_ROWS
 from tirx_prof.support.integers import ceil_div, round_up
 
@@ -29,57 +29,61 @@ class Constants:
     measurement.
     """
 
-    launch_us: float = 1.92
-    cluster_launch_us: float = 0.306
-    largest_cluster_us: float = 0.299
-    dram_bytes_per_us: float = 4.97e6
-    dram_sharpness: float = 4.68
-    dram_write_share: float = 0.188
-    dram_loss_of_few_sms: float = 0.0635
-    dram_loss_of_one_slab: float = 0.0516
-    l2_bytes_per_cycle_and_sm: float = 184.0
-    l2_exposed_share: float = 0.23
-    shared_read_cycles: float = 0.507
-    shared_write_cycles: float = 1.07
-    split_traffic: float = 2.3
-    two_pass_traffic: float = 0.784
-    straddling_traffic: float = 0.634
-    unaligned_traffic: float = 0.121
-    unaligned_row_cycles: float = 3.46
-    straddling_share: float = 0.456
-    reader_cycles: float = 0.681
-    unaligned_reader_cycles: float = 17.4
-    latency_cycles: float = 1870.0
-    busy_latency_cycles: float = 228.0
-    multicast_step_cycles: float = 20.9
-    least_step_cycles: float = 160.0
-    least_slab_cycles: float = 91.8
-    lone_consumer_share: float = 0.0679
-    last_mma_share: float = 1.65
+    launch_us: float = 1.77
+    cluster_launch_us: float = 0.228
+    largest_cluster_us: float = 0.251
+    dram_bytes_per_us: float = 5.06e6
+    dram_sharpness: float = 4.85
+    dram_write_share: float = 0.0614
+    dram_loss_of_few_sms: float = 0.0789
+    dram_loss_of_one_slab: float = 0.0111
+    l2_bytes_per_cycle_and_sm: float = 213.0
+    column_traffic: float = 2.09
+    l2_exposed_share: float = 0.235
+    shared_read_cycles: float = 0.559
+    shared_write_cycles: float = 1.03
+    split_traffic: float = 1.51
+    two_pass_traffic: float = 0.469
+    straddling_traffic: float = 0.448
+    unaligned_traffic: float = 0.0882
+    unaligned_row_cycles: float = 1.05
+    crowded_unaligned_loss: float = 2.55
+    straddling_share: float = 0.532
+    reader_cycles: float = 0.253
+    unaligned_reader_cycles: float = 14.5
+    latency_cycles: float = 1270.0
+    busy_latency_cycles: float = 494.0
+    multicast_step_cycles: float = 30.8
+    least_step_cycles: float = 121.0
+    least_slab_cycles: float = 94.9
+    lone_consumer_share: float = 0.103
+    last_mma_share: float = 3.32
+    consumer_cycles: float = 206.0
     promotion_cycles: float = 350.0
     promotion_cycles_per_column: float = 1.05
-    tile_cycles: float = 1030.0
-    store_bytes_per_cycle: float = 31.4
-    swapped_store_factor: float = 1.67
-    unaligned_store_loss: float = 0.493
-    crowded_store_loss: float = 0.502
-    exposed_store_share: float = 1.08
-    deferred_store_share: float = 0.423
-    split_bytes_per_cycle: float = 30.3
-    split_block_us: float = 0.0921
-    split_wave_us: float = 1.02
-    scratch_bytes_per_cycle: float = 128.0
-    second_pass_us: float = 1.16
-    second_pass_part_us: float = 0.0551
-    second_pass_bytes_per_us: float = 1.5e6
-    power: float = 1.02
-    power_of_padding: float = 0.938
-    power_of_operands: float = 0.667
-    power_of_row: float = 0.867
-    power_of_unaligned_row: float = 3.01
-    power_exponent: float = 0.177
-    power_exponent_later: float = 0.248
-    power_settling_us: float = 559.0
+    tile_cycles: float = 1290.0
+    store_bytes_per_cycle: float = 60.4
+    swapped_store_factor: float = 1.88
+    unaligned_store_loss: float = 1.02
+    crowded_store_loss: float = 0.578
+    exposed_store_share: float = 1.69
+    deferred_store_share: float = 0.979
+    split_bytes_per_cycle: float = 30.5
+    split_block_us: float = 0.0681
+    split_wave_us: float = 0.799
+    scratch_bytes_per_cycle: float = 378.0
+    second_pass_us: float = 0.875
+    second_pass_part_us: float = 0.0494
+    second_pass_bytes_per_us: float = 2.15e6
+    power: float = 1.04
+    power_of_padding: float = 0.368
+    power_of_operands: float = 1.05
+    power_of_row: float = 0.723
+    power_of_unaligned_row: float = 3.87
+    power_of_multicast: float = 0.0333
+    power_exponent: float = 0.154
+    power_exponent_later: float = 0.159
+    power_settling_us: float = 753.0
 
 
 FITTED = Constants()
@@ -92,7 +96,8 @@ def choose_config(problem: Problem, sm_count: int = H100_SM_COUNT) -> Config:
 
 def candidates(problem: Problem, sm_count: int = H100_SM_COUNT) -> list[Config]:
     """The configs that are worth considering, the most promising first; a space for `autotune`."""
-    return sorted(space_for(problem), key=lambda config: estimate_us(config, problem, sm_count))
+    space = space_for(problem, sm_count)
+    return sorted(space, key=lambda config: estimate_us(config, problem, sm_count))
 
 
 def estimate_us(
@@ -132,6 +137,7 @@ class _Call:
         self.tiles *= self.parts
         self.rounds = ceil_div(self.tiles, config.resident_clusters(sm_count))
         self.active_share = self.tiles * config.blocks_per_cluster / self.rounds / sm_count
+        self.multicasts = config.cluster * config.cluster_n > 1
         self.rows, self.columns = min(config.tile_m, m), min(config.tile_n, n)
         self.mma_cycles = self._mma_cycles(self._padded(self.rows))
         self.loaded = self.unaligned = self.straddling = 0.0
@@ -155,8 +161,8 @@ class _Call:
         cycles *= self._clock_loss(cycles)
         busy_us = _smooth_max(fit.dram_sharpness, cycles / _CYCLES_PER_US, dram_us)
         sum_bytes = rounds * 4 * self.rows * config.tile_n * (1 - 1 / config.split)
-        ends = self._start_cycles() + fit.last_mma_share * self.mma_cycles + store
-        ends += sum_bytes / fit.split_bytes_per_cycle
+        ends = self._start_cycles() + fit.last_mma_share * self.mma_cycles / config.slabs + store
+        ends += fit.consumer_cycles * config.consumers + sum_bytes / fit.split_bytes_per_cycle
         return self._launches_us() + busy_us + ends / _CYCLES_PER_US
 
     def _launches_us(self) -> float:
@@ -186,13 +192,17 @@ class _Call:
             cycles = 4 * area / fit.scratch_bytes_per_cycle
         else:
             cycles = 2 * area / fit.store_bytes_per_cycle * fit.swapped_store_factor**config.swap
-        cycles *= 1 + fit.unaligned_store_loss * (2 * self.problem.n % _SECTOR_BYTES > 0)
+            # The last slab overlaps the one before it.
+            cycles *= round_up(config.tile_n, min(config.tile_n, SLAB_COLUMNS)) / config.tile_n
+        step = math.gcd(self.problem.n, 0 if config.swap or config.passes > 1 else config.tile_n)
+        cycles *= 1 + fit.unaligned_store_loss * (2 * step % _SECTOR_BYTES > 0)
         return cycles * (1 + fit.crowded_store_loss * self.active_share)
 
     def _step_cycles(self, dram_us: float) -> float:
         config, fit, mma, l2 = self.config, self.fit, self.mma_cycles, self._l2_cycles()
         dram_share = min(dram_us * _CYCLES_PER_US / (self.rounds * self.steps * mma), 1)
-        latency = fit.latency_cycles + fit.busy_latency_cycles * dram_share**2
+        latency = fit.latency_cycles + fit.busy_latency_cycles * dram_share**2 + mma
+        crowding = 1 + fit.crowded_unaligned_loss * self.active_share
         written = self.rows + self.columns + fit.straddling_traffic * self.straddling
         read = self._padded(self.rows) * (1 + config.tile_n / WGMMA_ROWS)
         slowest = _smooth_max(
@@ -201,12 +211,11 @@ class _Call:
             self._promotion_cycles(),
             l2,
             config.slabs * (fit.shared_read_cycles * read + fit.shared_write_cycles * written),
-            config.slabs * self.unaligned * fit.unaligned_row_cycles,
+            config.slabs * self.unaligned * fit.unaligned_row_cycles * crowding,
             config.slabs * fit.least_slab_cycles + fit.least_step_cycles,
             latency / (config.stages - 1),
         )
-        multicast = config.cluster * config.cluster_n > 1
-        return slowest + fit.l2_exposed_share * l2 + fit.multicast_step_cycles * multicast
+        return slowest + fit.l2_exposed_share * l2 + fit.multicast_step_cycles * self.multicasts
 
     def _padded(self, rows: int) -> int:
         """The rows that are multiplied: a consumer takes all of its rows, or none."""
@@ -229,7 +238,8 @@ class _Call:
         config, fit = self.config, self.fit
         apart = fit.split_traffic * math.sqrt(math.log2(config.split))
         apart += fit.two_pass_traffic * (config.passes > 1)
-        rows = self.loaded * (1 + apart) + self.unaligned * fit.unaligned_traffic
+        rows = self.rows / config.cluster_n + fit.column_traffic * self.columns / config.cluster
+        rows = rows * (1 + apart) + self.unaligned * fit.unaligned_traffic
         return self.active_share * rows * config.slabs * SLAB_BYTES / fit.l2_bytes_per_cycle_and_sm
 
     def _dram_us(self) -> float:
@@ -247,6 +257,7 @@ class _Call:
         """The factor by which the power limit lengthens the call; idle SMs lessen it."""
         fit = self.fit
         energy = self.parts * self.config.split * self.steps * self._step_energy()
+        energy *= 1 + fit.power_of_multicast * self.multicasts
         settled = 1 - math.exp(-cycles / _CYCLES_PER_US / fit.power_settling_us)
         exponent = fit.power_exponent + fit.power_exponent_later * settled
         return math.pow(max(fit.power * energy / self.sm_count / cycles, 1), exponent)

@@ -111,8 +111,12 @@ def compile_as_tvm_would():
         with tvm.target.Target({"kind": "cuda", "arch": "sm_80"}):
             return bytes(tvm_ffi.get_global_func(COMPILE)(source))
 
+    def restore():
+        tvm_ffi.register_global_func(COMPILE, tvms_nvcc.tvm_callback_cuda_compile, override=True)
+
+    restore()  # an earlier test may have run `check` in this process
     yield call
-    tvm_ffi.register_global_func(COMPILE, tvms_nvcc.tvm_callback_cuda_compile, override=True)
+    restore()
 
 
 def test_we_compile_where_tvm_finds_no_toolkit(compile_as_tvm_would, tmp_path, monkeypatch):

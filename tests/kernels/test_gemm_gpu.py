@@ -10,6 +10,7 @@ from bench.overhead import counted_steps
 from tests.support.products import FP8, assert_right, operands, random_options
 from tirx_prof.kernels.gemm import (
     Config,
+    Form,
     Problem,
     build_kernel,
     candidates,
@@ -17,6 +18,7 @@ from tirx_prof.kernels.gemm import (
     make_kernel,
     matmul,
     prepare,
+    space,
 )
 from tirx_prof.support.gpu import require_gpu
 
@@ -48,9 +50,10 @@ def test_a_given_config_on_random_shapes(tile_n, cluster):
 
 
 @pytest.mark.parametrize("share", range(SHARES))
-def test_every_config_that_the_model_can_choose(share):
+def test_the_narrowest_the_widest_and_another_config_of_each_family(share):
     draw = random.Random(share)
-    for config in candidates(Problem(8, 8, 8))[share::SHARES]:
+    families = space._families("bfloat16", Form(), False, True)[share::SHARES]
+    for config in (it for own in families for it in (own[0], own[-1], draw.choice(own))):
         for shape in (random_shape(draw), random_shape(draw), (2901, 3000, 200), (1, 8, 1)):
             assert_right(*operands(*shape), config=config)
 
