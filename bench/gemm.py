@@ -14,6 +14,7 @@ from bench import program
 from bench.workloads import gemm as gemm_workload
 from bench.workloads.gemm import Case
 from tirx_prof.kernels import gemm
+from tirx_prof.kernels.gemm.menu import choose_from_menu
 from tirx_prof.kernels.operands import ARCH
 from tirx_prof.support.gpu import require_gpu
 from tirx_prof.support.integers import ceil_div
@@ -92,6 +93,9 @@ def main() -> int:
         config = tuned.get(problem) or gemm.choose_config(problem, sm_count)
         builds.append(functools.partial(gemm.build_kernel, config))
         funcs = {"tirx": functools.partial(ours, problem=problem, config=tuned.get(problem))}
+        if arguments.linear:
+            own = choose_from_menu(problem, sm_count)
+            funcs["linear"] = functools.partial(ours, problem=problem, config=own)
         workload = gemm_workload.workload(problem, funcs, gemm_workload.references(problem))
         workloads.append(dataclasses.replace(workload, build=builds[-1]))
     first = problems[0]

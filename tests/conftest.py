@@ -96,4 +96,6 @@ def device(request):
 def short_menu(device, monkeypatch):
     """In the emulator, `linear` has one tiling to choose from, which spares most builds."""
     if device == "cpu":
-        monkeypatch.setattr("tirx_prof.kernels.gemm.menu._TILINGS", {(64, 48, 1, 1)})
+        from tirx_prof.kernels.gemm import Config, menu
+
+        monkeypatch.setattr(menu, "_TILINGS", [Config(tile_m=64, tile_n=48)])

@@ -33,6 +33,8 @@ SUITE = (
 # The experts, N and K of the layers of Mixtral-8x7B and of Qwen3-30B-A3B.
 _MOE_LAYERS = ((8, 14336, 4096), (8, 4096, 14336), (128, 1536, 2048), (128, 2048, 768))
 _MOE_ROWS = (512, 2048, 8192, 32768)
+# The N and K of Llama-3-8B's layers, and lengths spread evenly up to 16k.
+_LLAMA = ("6144x4096", "4096x4096", "28672x4096", "4096x14336"), range(341, 16384, 683)
 _DEFAULT_EXTENT = 4096
 _FAST_FP8_TOLERANCE = 3e-2
 _RANDOM_EXTENTS = ((8, 16384), (128, 32768), (128, 32768))  # of M, N and K
@@ -62,11 +64,14 @@ def add_arguments(parser: argparse.ArgumentParser, *, forms: bool = False) -> No
         group.add_argument("--fast-accum", action="store_true", help="FP8's, for torch too")
         group.add_argument("--experts", type=int, help="share each shape's rows among so many")
         group.add_argument("--moe", action="store_true", help="sixteen grouped shapes of models")
+        group.add_argument("--linear", action="store_true", help="Llama's shapes, also by linear")
 
 
 def problems(arguments: argparse.Namespace) -> list[Problem]:
     """The problems of `--suite`, `--shapes` and `--random`, and of the axes' combinations."""
     named = [*SUITE * getattr(arguments, "suite", False), *listed(arguments.shapes)]
+    if getattr(arguments, "linear", False):
+        named += [f"{m}x{layer}" for layer, m in itertools.product(*_LLAMA)]
     shapes = [extents(shape, "--shapes", "MxNxK", "N") for shape in named]
     dtype = DTYPE_NAMES.get(arguments.dtype, FP8)
     form = _form(arguments, dtype == FP8) if hasattr(arguments, "layout") else Form()

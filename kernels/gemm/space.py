@@ -12,6 +12,7 @@ from tirx_prof.support.integers import ceil_div
 
 _MOST_STAGES = 12
 _NARROW_COLUMNS, _SHORT_K = 4096, 1024
+_FEW_COLUMNS = 5  # of tiles
 _LEAST_FILL = 0.7  # of the SMs, relative to the width of a family that fills them best
 Families = list[tuple[dict[str, Any], Sequence[int]]]
 # A family of configs differs only in tile_n. These are the other fields, each with the heights
@@ -61,7 +62,13 @@ def _fitting(family: list[Config], problem: Problem, sm_count: int) -> list[Conf
         return [it for tiles, it in by_tiles.items() if tiles <= resident]
     fills = {tiles: tiles / ceil_div(tiles, resident) for tiles in by_tiles}
     least = _LEAST_FILL * max(fills.values())
-    return [it for tiles, it in by_tiles.items() if fills[tiles] >= least]
+    # With few columns, neighbouring blocks should share A, the operand that streams from DRAM.
+    few = range(2, min(down, _FEW_COLUMNS) + 1) if first.cluster == 1 and first.tile_m > 64 else ()
+    return [
+        replace(it, band=1) if tiles // down in few else it
+        for tiles, it in by_tiles.items()
+        if fills[tiles] >= least
+    ]
 
 
 @functools.cache
@@ -79,7 +86,9 @@ def _families(dtype: str, form: Form, is_wide: bool, is_deep: bool) -> list[list
 def _widths(config: Config, is_deep: bool) -> range:
     """A family's widths. Odd multiples of 8 straddle sectors of C, which only a long K hides."""
     step = 8 if config.dtype != FP8 and (is_deep or config.swap) else 16
-    widest = 256 if config.tile_m < 256 else 160 if config.form.bias_dtype else 192  # or it spills
+    widest = 256 if config.tile_m < 256 else 192
+    if config.form.bias and (config.tile_m == 256 or config.split > 1):
+        widest -= 32  # or it spills
     return range(16, widest + 1, step)
 
 
