@@ -38,7 +38,7 @@ def products():
         gemm.Problem(9, 72, 2056): lambda c: c.split == 4 and c.tile_m == 32,
         gemm.Problem(137, 200, 1032, form=form): lambda c: c.passes == 2 and c.tile_m == 128,
         gemm.Problem(75, 264, 584, form=form): lambda c: c.swap,
-        gemm.Problem(200, 264, 520): lambda c: c.cluster == c.cluster_n == 2,
+        gemm.Problem(200, 264, 520): lambda c: c.cluster == 2 and c.cluster_n == 4,
         gemm.Problem(4100, 2056, 200): lambda c: c.cluster_n == 2,
         gemm.Problem(200, 264, 200, form=gemm.Form(True, True)): lambda c: c.tile_m == 192,
         gemm.Problem(
