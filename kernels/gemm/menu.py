@@ -7,8 +7,7 @@ from tirx_prof.kernels.gemm.config import H100_SM_COUNT, Config, Form, Problem
 from tirx_prof.kernels.gemm.model import estimate_us
 from tirx_prof.kernels.gemm.space import filled
 
-# A local search over the space found these, for the least mean loss by the cost model on
-# transformer layers of seven widths and on random shapes.
+# A search found these, for the least modelled loss on transformer layers and random shapes.
 _TILINGS = (
     Config(tile_m=64, tile_n=48, split=4),
     Config(tile_m=64, tile_n=64, split=2),

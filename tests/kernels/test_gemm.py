@@ -63,6 +63,9 @@ def test_the_config_follows_the_problem_and_the_card():
     assert not choose_config(Problem(16, 256, 16384)).is_persistent
     assert choose_config(Problem(640, 640, 16384)).passes == 2
     assert choose_config(Problem(256, 256, 256)).passes == 1
+    narrow = choose_config(Problem(520, 4096, 4096))
+    assert (narrow.swap, narrow.tile_n, narrow.stages, narrow.band) == (True, 136, 6, 1)
+    assert [Config(split=it).resident_clusters(132) for it in (3, 4, 8)] == [37, 30, 15]
     assert choose_config(Problem(4096, 4096, 4104)).blocks_per_cluster == 2
     viewed = Problem(1024, 4096, 1024, pitches_bytes=(2064, 2064))
     assert choose_config(viewed).cluster > choose_config(Problem(1024, 4096, 1024)).cluster

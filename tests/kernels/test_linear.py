@@ -97,7 +97,7 @@ def test_llama_needs_twelve_builds_at_a_small_modelled_loss():
     cost, choose = gemm.estimate_us, menu.choose_from_menu
     ratios = [cost(choose(p), p) / cost(gemm.choose_config(p), p) for p in problems]
     assert len(configs_for(shapes, None, None, backward=False)) == 12
-    assert sum(ratios) / len(ratios) < 1.012  # the model reads 0.2 points above the timed loss
+    assert sum(ratios) / len(ratios) < 1.012  # `bench.gemm --linear` times it
 
 
 @pytest.mark.compiler
