@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tirx_prof.kernels.gemm.config import H100_SM_COUNT, Config, Form, Problem
 from tirx_prof.kernels.gemm.model import estimate_us
-from tirx_prof.kernels.gemm.space import filled
+from tirx_prof.kernels.gemm.space import buildable
 
 # A search found these, for the least modelled loss on transformer layers and random shapes.
 _TILINGS = (
@@ -22,8 +22,8 @@ _TILINGS = (
 @functools.cache
 def menu_for(dtype: str, form: Form) -> tuple[Config, ...]:
     """The menu's configs for a type and a form. They are the same for all sizes."""
-    configs = (filled(replace(it, dtype=dtype, form=form), is_deep=True) for it in _TILINGS)
-    return tuple(it for it in configs if not it.flaw())
+    configs = (replace(it, dtype=dtype, form=form) for it in _TILINGS)
+    return tuple(buildable(configs, is_wide=False, is_deep=True))
 
 
 def choose_from_menu(problem: Problem, sm_count: int = H100_SM_COUNT) -> Config:

@@ -133,8 +133,7 @@ class _Call:
         self.parts, self.steps = config.parts(problem, sm_count), config.steps(problem, sm_count)
         self.m, self.n = m, n = config.extents(problem)
         self.down, self.across = ceil_div(m, config.tile_m), ceil_div(n, config.tile_n)
-        self.tiles = ceil_div(self.down, config.cluster) * ceil_div(self.across, config.cluster_n)
-        self.tiles *= self.parts
+        self.tiles = config.tiles(problem) * self.parts
         self.rounds = ceil_div(self.tiles, config.resident_clusters(sm_count))
         self.active_share = self.tiles * config.blocks_per_cluster / self.rounds / sm_count
         self.multicasts = config.cluster * config.cluster_n > 1

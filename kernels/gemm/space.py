@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ _FEW_COLUMNS = 5  # of tiles
 _LEAST_FILL = 0.7  # of the SMs, relative to the width of a family that fills them best
 Families = list[tuple[dict[str, Any], Sequence[int]]]
 # A family of configs differs only in tile_n. These are the other fields, each with the heights
-# for which `bench.calibrate` found them useful.
+# that timings showed to be useful.
 _FAMILIES: Families = [
     ({}, (32, 64, 128, 192, 256)),
     ({"cluster": 2}, (64, 128, 192)),
@@ -55,14 +55,14 @@ def space_for(problem: Problem, sm_count: int = H100_SM_COUNT) -> list[Config]:
 def _fitting(family: list[Config], problem: Problem, sm_count: int) -> list[Config]:
     """The narrowest config for each number of tiles, unless it leaves many more SMs idle."""
     first = family[0]
-    (m, n), resident = first.extents(problem), first.resident_clusters(sm_count)
-    down = ceil_div(m, first.tile_m * first.cluster)
-    by_tiles = {down * ceil_div(n, it.tile_n * it.cluster_n): it for it in reversed(family)}
+    resident = first.resident_clusters(sm_count)
+    by_tiles = {it.tiles(problem): it for it in reversed(family)}
     if not first.is_persistent:
         return [it for tiles, it in by_tiles.items() if tiles <= resident]
     fills = {tiles: tiles / ceil_div(tiles, resident) for tiles in by_tiles}
     least = _LEAST_FILL * max(fills.values())
     # With few columns, neighbouring blocks should share A, the operand that streams from DRAM.
+    down = ceil_div(first.extents(problem)[0], first.tile_m)
     few = range(2, min(down, _FEW_COLUMNS) + 1) if first.cluster == 1 and first.tile_m > 64 else ()
     return [
         replace(it, band=1) if tiles // down in few else it
@@ -79,8 +79,12 @@ def _families(dtype: str, form: Form, is_wide: bool, is_deep: bool) -> list[list
         rows = _FAMILIES + _FAMILIES_OF_16_BITS * (dtype != FP8)
         plain = (Config(dtype, tile_m=m, form=form, **it) for it, heights in rows for m in heights)
         families = [[replace(it, tile_n=n) for n in _widths(it, is_deep)] for it in plain]
-    whole = ((filled(it, is_wide, is_deep) for it in family) for family in families)
-    return list(filter(None, ([it for it in family if not it.flaw()] for family in whole)))
+    return [own for family in families if (own := buildable(family, is_wide, is_deep))]
+
+
+def buildable(configs: Iterable[Config], is_wide: bool, is_deep: bool) -> list[Config]:
+    """These configs, filled in for a large N or not and a long K or not, less the flawed ones."""
+    return [it for config in configs if not (it := _filled(config, is_wide, is_deep)).flaw()]
 
 
 def _widths(config: Config, is_deep: bool) -> range:
@@ -100,7 +104,7 @@ def _raster_group(config: Config, is_wide: bool) -> int:
     return rows // (config.tile_m * config.cluster)
 
 
-def filled(config: Config, is_wide: bool = False, is_deep: bool = False) -> Config:
+def _filled(config: Config, is_wide: bool, is_deep: bool) -> Config:
     """A config with its k-tile, raster group and stages chosen. Small tiles get deeper k-tiles."""
     rows = config.tile_m + config.tile_n
     slabs = 4 if rows <= 64 else 2 if rows <= 160 else 1
